@@ -1,0 +1,1 @@
+"""OSIC, the one-stage image captioner, in JAX and Flax."""

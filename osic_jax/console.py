@@ -1,0 +1,60 @@
+"""Progress and messages. All of it goes to stderr, so that stdout holds results alone."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+@functools.cache
+def _console() -> Console:
+    # Messages quote users' captions and paths, which must not be read as markup.
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    _console().print(message)
+
+
+def warn(message: str) -> None:
+    _console().print(f"warning: {message}", style="yellow")
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count=1, note=None)`. Draws a bar on a terminal, and writes rare lines to a log."""
+    console = _console()
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+        redirect_stdout=False,
+    )
+    task_id = bar.add_task(title, total=total, completed=done, note="")
+    last_line = time.monotonic()
+
+    def advance(count: int = 1, note: str | None = None) -> None:
+        nonlocal last_line
+        bar.advance(task_id, count)
+        if note is not None:
+            bar.update(task_id, note=note)
+        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            task = bar.tasks[0]
+            left = "" if task.time_remaining is None else f"{timedelta(seconds=task.time_remaining)} left"
+            say("  ".join(filter(None, [f"{title} {task.completed:.0f}/{total}", task.fields["note"], left])))
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield advance

@@ -1,0 +1,1 @@
+"""One training loop and its two objectives."""
