@@ -1,0 +1,61 @@
+"""Listing folders the same way everywhere: sorted, and without what archivers and desktops leave behind."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from osic_jax.console import warn
+
+# HEIC is here so that such a photograph is named as unreadable, and not passed over in silence.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
+    *(".ppm", ".pgm", ".avif", ".jp2", ".heic", ".heif"),
+)
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n", b"GIF87a", b"GIF89a")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+_LITTER = ("__MACOSX", "@eaDir", "Thumbs.db")
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder from `root` down, with the names of its files. Follows links, to each folder once."""
+    seen: set[str] = set()
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        real = os.path.realpath(folder)
+        if real in seen:
+            continue
+        seen.add(real)
+        files, folders = list_folder(folder)
+        yield folder, files
+        pending.extend(folder / name for name in reversed(folders))
+
+
+def list_folder(folder: Path) -> tuple[list[str], list[str]]:
+    """The names of the files and of the folders in `folder`."""
+    files: list[str] = []
+    folders: list[str] = []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name in _LITTER:
+                    continue
+                if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry)):
+                    files.append(entry.name)
+                elif entry.is_dir():
+                    folders.append(entry.name)
+    except OSError as error:
+        warn(f"Cannot list {folder}: {error.strerror}.")
+    return sorted(files), sorted(folders)
+
+
+def is_image(path: Path) -> bool:
+    """By its first bytes, for a file whose name does not say."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(12)
+    except OSError:
+        return False
+    if head.startswith(_TIFF_SIGNATURES):
+        return not path.suffix  # Cameras' raw files begin the same way.
+    return head.startswith(_SIGNATURES) or (head[:4], head[8:]) == (b"RIFF", b"WEBP")

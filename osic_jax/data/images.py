@@ -1,0 +1,173 @@
+"""The one path from any picture to the array that the model sees, in training and in captioning alike."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+
+from osic_jax.data.folders import IMAGE_SUFFIXES, is_image, walk
+from osic_jax.data.records import ImageFile, ImageSource
+from osic_jax.errors import OsicError
+
+# Raise it whenever `load_image` gives other pixels for the same file: cached features are keyed on it.
+PREPROCESSING_VERSION = 1
+
+MAX_PIXELS = 89_000_000  # Just under the size at which Pillow suspects a decompression bomb.
+MAX_JPEG_PIXELS = 250_000_000  # A JPEG is decoded at as little as 1/64 of this, and phones write 200 million.
+
+JPEG_START = b"\xff\xd8\xff"
+# Not all that Pillow knows: for some formats it would run another program on the file.
+_FORMATS = ("PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImage(OsicError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)  # Both, so that it survives the trip from a loader worker.
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        return f"Cannot read {self.name}: {self.cause}."
+
+
+def load_image(
+    image: ImageSource | str | os.PathLike | Image.Image | np.ndarray, size: int
+) -> UInt8[np.ndarray, "size size 3"]:
+    """The whole picture in RGB, upright, squashed to a square. Transparent parts turn white."""
+    if isinstance(image, str | os.PathLike):
+        image = ImageFile(os.fsdecode(image))
+    if isinstance(image, Image.Image):
+        name = getattr(image, "filename", "") or "the image"
+    elif hasattr(image, "__array__"):
+        name = "the array"
+    elif hasattr(image, "stamp"):
+        name = image.name
+    else:
+        raise OsicError(f"Expected a path, a PIL image or an array, not {type(image).__name__}.")
+    try:
+        if isinstance(image, Image.Image):
+            picture = image
+        elif hasattr(image, "__array__"):
+            picture = _from_array(np.asarray(image))
+        else:
+            picture = open_encoded(image.read())
+            # Twice the target leaves the bicubic filter enough pixels to hide the cruder scaling.
+            picture.draft(None, (2 * size, 2 * size))
+        picture.load()
+        turn = _turn_upright(picture)
+        picture = _to_rgb(picture)
+        if turn is not None:
+            picture = picture.transpose(turn)
+        return np.array(picture.resize((size, size), Image.Resampling.BICUBIC))
+    except Exception as error:  # Decoders raise nearly every type on a damaged file.
+        raise UnreadableImage(name, _cause(error)) from error
+
+
+def open_encoded(data: bytes) -> Image.Image:
+    """Reads the header alone, and refuses a picture too large to decode."""
+    picture: Image.Image
+    if data.startswith(JPEG_START):
+        picture, limit = JpegImagePlugin.JpegImageFile(io.BytesIO(data)), MAX_JPEG_PIXELS
+    else:
+        Image.init()
+        try:
+            picture = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        except UnidentifiedImageError:
+            raise ValueError(_what_it_is(data)) from None
+        limit = MAX_PIXELS
+    if picture.width * picture.height > limit:
+        raise ValueError(f"{picture.width}x{picture.height} is {_too_large(limit)}")
+    return picture
+
+
+def find_images(paths: Iterable[str | os.PathLike]) -> Iterator[Path]:
+    """Files as given, and the images anywhere under each folder, in sorted order."""
+    for path in map(Path, paths):
+        if not path.is_dir():
+            yield path
+            continue
+        for folder, names in walk(path):
+            for name in names:
+                if name.lower().endswith(IMAGE_SUFFIXES) or is_image(folder / name):
+                    yield folder / name
+
+
+def _too_large(limit: int) -> str:
+    return f"over the limit of {limit // 1_000_000} million pixels; scale it down"
+
+
+def _what_it_is(data: bytes) -> str:
+    if not data:
+        return "the file is empty"
+    if data[4:8] == b"ftyp" and data[8:12] in (b"heic", b"heix", b"mif1"):
+        return "it is a HEIC image; convert it to JPEG"
+    if data.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    if data.lstrip()[:1] == b"<":
+        return "it is HTML or XML, not a picture; a download may have failed"
+    return "it is damaged, or not a JPEG, PNG, WebP, TIFF, GIF, BMP, PPM, AVIF or JPEG 2000 image"
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "no such file"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it is {_too_large(MAX_PIXELS)}"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    if isinstance(error, ValueError):
+        return str(error).rstrip(".")
+    return f"the file is damaged ({str(error).rstrip('.') or type(error).__name__})"
+
+
+def _turn_upright(picture: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Broken metadata is no reason to refuse sound pixels.
+        return None
+
+
+def _to_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+        values = np.nan_to_num(np.asarray(picture), posinf=0, neginf=0)
+        return Image.fromarray(_to_bytes(values)).convert("RGB")
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    top = float(values.max())
+    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
+        white = 65535.0
+    elif values.dtype.kind in "bf" and top <= 1:
+        white = 1.0
+    else:
+        white = 255.0 if top <= 255 else max(top, 65535.0)
+    return np.rint(np.clip(values.astype(np.float32) * (255 / white), 0, 255)).astype(np.uint8)
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise ValueError(f"its shape is {array.shape}; pass height x width, with 1, 3 or 4 channels last")
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).all() or array.min() < 0:
+        raise ValueError("its values are not pixels; pass integers from 0 to 255, or floats from 0 to 1")
+    return Image.fromarray(_to_bytes(array))
