@@ -1,78 +1,206 @@
-"""Opens a captioning data set: reads its captions and settles its splits."""
+"""Opens a captioning data set: reads its captions, finds its images and settles its splits."""
 
-import hashlib
-import json
-from collections.abc import Mapping, Sequence
+import codecs
+import contextlib
+import gc
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from osic_jax.data.folders import walk
+from osic_jax.data import splits
+from osic_jax.data.discover import Source, discover, existing_path
+from osic_jax.data.images import find_images
+from osic_jax.data.locate import expected_path, locate
+from osic_jax.data.options import DataOptions
+from osic_jax.data.readers import READERS, coco
+from osic_jax.data.readers.listing import Entry
 from osic_jax.data.records import SPLITS, Dataset, ImageFile, Problem, Record
 from osic_jax.errors import OsicError
 
-FORMATS = ("auto", "karpathy", "coco", "flickr")
+__all__ = ["FORMATS", "DataOptions", "open_dataset", "read_images_to_caption", "read_records"]
+
+FORMATS = ("auto", *READERS)
+_SECOND_DOWNLOAD = re.compile(r"\.jpe?g\.\d+$")  # wget's name for one. Flickr8k has captions for such a file.
 
 
-@dataclass(frozen=True)
-class DataOptions:
-    path: str
-    images: str = ""
-    format: str = "auto"
-    image_column: str = ""
-    caption_column: str = ""
-    encoding: str = ""
-    val_fraction: float = 0.1
-    test_fraction: float = 0.1
-    split_seed: int = 0
-    max_bad_share: float = 0.01
+@dataclass
+class _Contents:
+    format: str
+    files: list[Path]
+    entries: list[Entry]
+    problems: list[Problem]
+    images: Path | None
+
+    def record(self, entry: Entry) -> Record:
+        assert entry.id is not None
+        image = entry.image or ImageFile(expected_path(entry, self.images))
+        return Record(entry.id, image, tuple(entry.captions), entry.where)
 
 
 def open_dataset(
     options: DataOptions, stored_split: Mapping[str, Sequence[int | str]] | None = None
 ) -> Dataset:
-    path = Path(options.path)
-    if options.path == "demo:shapes":
-        from osic_jax.data.shapes import shapes_folder
+    """Opens no image. `stored_split` decides the split of the ids that it lists."""
+    with _collector_paused():
+        contents = _read(options)
+        problems = contents.problems
+        entries = splits.drop_overlap(contents.entries, problems)
+        ours = bool(stored_split and splits.apply_stored(entries, stored_split, problems))
+        if not ours and not any(entry.split == "val" for entry in entries):
+            splits.draw(entries, options)
+            ours = any(entry.split == "val" for entry in entries)
+        records: dict[str, list[Record]] = {split: [] for split in SPLITS}
+        for entry in entries:
+            records[entry.split or "train"].append(contents.record(entry))
+    filled = {split: members for split, members in records.items() if members}
+    return Dataset(contents.format, filled, problems, ours, [str(file) for file in contents.files])
 
-        path = shapes_folder()
-    if not path.exists():
-        raise OsicError(f"{path} does not exist. Check --config.data.path.")
-    root = path if path.is_dir() else path.parent
-    files = {name: folder / name for folder, names in walk(Path(options.images or root)) for name in names}
-    rows: list[tuple[int | str, str, list[str], str]] = []
-    problems = []
-    if (root / "Flickr8k.token.txt").exists():
-        kind, captions = "flickr", dict[str, list[str]]()
-        for line in (root / "Flickr8k.token.txt").read_text("utf-8").splitlines():
-            key, _, caption = line.partition("\t")
-            captions.setdefault(key.rpartition("#")[0], []).append(caption)
-        lists = {"val": root / "Flickr_8k.devImages.txt", "test": root / "Flickr_8k.testImages.txt"}
-        of = {name: s for s, file in lists.items() if file.exists() for name in file.read_text().split()}
-        rows = [
-            (name, name, texts, of.get(name, "train")) for name, texts in captions.items() if name in files
-        ]
-        problems = [Problem(name, "has captions but no image") for name in captions if name not in files]
+
+def read_records(options: DataOptions) -> list[Record]:
+    """Every image with its captions, whatever its split. The image files need not be there."""
+    with _collector_paused():
+        contents = _read(options)
+        entries = splits.drop_overlap(contents.entries, [])
+        return list({entry.id: contents.record(entry) for entry in entries}.values())
+
+
+def read_images_to_caption(path: str | os.PathLike) -> list[Record]:
+    """COCO's images with their integer ids, from a file that lists them or from a folder of them."""
+    source = Path(path).expanduser()
+    if not source.exists():
+        raise OsicError(f"{source} does not exist.")
+    found: list[tuple[int | str | None, str]]
+    if source.is_dir():
+        found = [(coco.id_in_name(file.name), str(file)) for file in find_images([source])]
     else:
-        value = json.loads((path if path.is_file() else min(root.glob("*.json"))).read_bytes())
-        kind = "coco" if "annotations" in value else "karpathy"
-        by_id: dict[int, list[str]] = {}
-        for note in value.get("annotations", ()):
-            by_id.setdefault(note["image_id"], []).append(note["caption"])
-        for image in value["images"]:
-            if kind == "coco":
-                rows.append((image["id"], image["file_name"], by_id[image["id"]], ""))
+        listing = coco.read_images(source, DataOptions(str(source)))
+        if listing is None:
+            raise OsicError(f'{source} has no list of "images". Pass a file like image_info_test2014.json.')
+        problems = listing.problems + locate(listing.entries, source.parent, None)
+        if problems:
+            raise OsicError(f"{problems[0].where}: {problems[0].what}.")
+        found = [(e.id, e.image.name if e.image else expected_path(e, None)) for e in listing.entries]
+    records: dict[int, Record] = {}
+    for number, name in found:
+        if not isinstance(number, int):
+            raise OsicError(f"{name} has no COCO id. Expected names like COCO_test2014_000000000001.jpg.")
+        if number in records:
+            raise OsicError(
+                f"{name} and {records[number].image.name} share the id {number}. Pass one folder."
+            )
+        records[number] = Record(number, ImageFile(name), ())
+    if not records:
+        raise OsicError(f"Found no images in {source}.")
+    return list(records.values())
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Millions of small objects and no cycles: searching them for garbage would take much of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _check(options: DataOptions) -> None:
+    if options.format not in FORMATS:
+        raise OsicError(f"--config.data.format={options.format} is not one of {', '.join(FORMATS)}.")
+    try:
+        b"a".decode(codecs.lookup(options.encoding or "utf-8").name, "replace")
+    except (LookupError, UnicodeError):
+        raise OsicError(
+            f"--config.data.encoding={options.encoding} is not a known encoding. Try utf-8, cp1252 or gbk."
+        ) from None
+    val, test = options.val_fraction, options.test_fraction
+    if not (val >= 0 and test >= 0 and val + test < 1):
+        raise OsicError(
+            f"--config.data.val_fraction={val} and --config.data.test_fraction={test} must be at least 0, "
+            "and add up to less than 1."
+        )
+
+
+def _read(options: DataOptions) -> _Contents:
+    _check(options)
+    images = existing_path(options.images, "images") if options.images else None
+    if images and not images.is_dir():
+        raise OsicError(f"--config.data.images={images} is not a folder.")
+    rivals = [_read_source(source, images, options) for source in discover(options)]
+    # Karpathy's archive holds three data sets, and the images say which is meant.
+    chosen = [rival for rival in rivals if any(entry.image for entry in rival.entries)] or rivals
+    if len(chosen) > 1:
+        names = ", ".join(
+            os.path.relpath(rival.files[0], os.path.expanduser(options.path)) for rival in chosen
+        )
+        raise OsicError(
+            f"{options.path} holds several data sets: {names}. Pass one file as --config.data.path."
+        )
+    contents = chosen[0]
+    if not contents.entries:
+        first = "".join(f"\n{problem.where}: {problem.what}" for problem in contents.problems[:3])
+        raise OsicError(f"{contents.files[0]} holds no image with a caption.{first}")
+    return contents
+
+
+def _read_source(source: Source, images: Path | None, options: DataOptions) -> _Contents:
+    entries: list[Entry] = []
+    problems: list[Problem] = []
+    named = {split for _, split in source.files.values()}
+    for file, (format, split) in source.files.items():
+        listing = READERS[format].read(file, options)
+        problems += listing.problems
+        for entry in listing.entries:
+            # A lone `captions_val2017.json` is all the data there is, not a split of it.
+            entry.split = entry.split or (split if len(named) > 1 or split == "train" else "")
+            if entry.captions:
+                entries.append(entry)
             else:
-                name, split = image["filename"], image["split"].replace("restval", "train")
-                rows.append((image.get("cocoid", name), name, [s["raw"] for s in image["sentences"]], split))
-    splits: dict[str, list[Record]] = {split: [] for split in SPLITS}
-    ours = not any(row[3] == "val" for row in rows)
-    drawn = {key: split for split, keys in (stored_split or {}).items() for key in keys}
-    if ours and stored_split is None:
-        order = sorted(rows, key=lambda r: hashlib.sha256(f"{options.split_seed}:{r[0]}".encode()).digest())
-        val, test = (min(5000, round(len(rows) * f)) for f in (options.val_fraction, options.test_fraction))
-        val = max(val, 1)
-        drawn = {row[0]: "val" if i < val else "test" for i, row in enumerate(order[: val + test])}
-    for id_, name, texts, split in rows:
-        record = Record(id_, ImageFile(str(files.get(name, root / name))), tuple(texts))
-        splits[drawn.get(id_) or split or "train"].append(record)
-    return Dataset(kind, {split: records for split, records in splits.items() if records}, problems, ours)
+                problems.append(Problem(entry.where, f"{entry.name} has no caption, so it is left out"))
+    files = list(source.files)
+    if not any(entry.split for entry in entries):
+        folders = [source.root, *(file.parent for file in files if file != source.root)]
+        lists = splits.split_by_lists(entries, folders, options, problems)
+        files += lists
+        if not lists:
+            splits.split_by_folders(entries)
+    problems += locate(entries, source.root, images)
+    kept = []
+    for entry in entries:
+        if entry.image is None and _SECOND_DOWNLOAD.search(entry.name):
+            problems.append(
+                Problem(entry.where, f"{entry.name} has captions but no image, so it is left out")
+            )
+        else:
+            kept.append(entry)
+    return _Contents(source.format, files, _identify(kept, source.root), problems, images)
+
+
+def _identify(entries: list[Entry], root: Path) -> list[Entry]:
+    """Gives each image one id that no other has, and joins the entries that are one image in one split."""
+    # An image is its file; `a.jpg`, `./a.jpg` and `A.JPG` may be the same one.
+    files = [entry.image.name if entry.image else expected_path(entry, None) for entry in entries]
+    first: dict[str, Entry] = {}
+    for file, entry in zip(files, entries, strict=True):
+        first.setdefault(file, entry)
+    own = {entry.id for entry in first.values()}
+    if None in own or len(own) < len(first):
+        uses = Counter(entry.name for entry in first.values())
+        for file, entry in first.items():
+            entry.id = entry.name if uses[entry.name] == 1 else Path(os.path.relpath(file, root)).as_posix()
+    if len(first) == len(entries):
+        return entries
+    joined: dict[tuple[str, str], Entry] = {}
+    for file, entry in zip(files, entries, strict=True):
+        entry.id = first[file].id
+        keeper = joined.setdefault((file, entry.split), entry)
+        if keeper is not entry:
+            keeper.captions = keeper.captions + [
+                text for text in entry.captions if text not in keeper.captions
+            ]
+    return list(joined.values())

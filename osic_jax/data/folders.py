@@ -1,5 +1,6 @@
 """Listing folders the same way everywhere: sorted, and without what archivers and desktops leave behind."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,22 +17,23 @@ _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 _LITTER = ("__MACOSX", "@eaDir", "Thumbs.db")
 
 
-def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+def walk(root: Path, depth: float = math.inf, quiet: bool = False) -> Iterator[tuple[Path, list[str]]]:
     """Each folder from `root` down, with the names of its files. Follows links, to each folder once."""
     seen: set[str] = set()
-    pending = [root]
+    pending = [(root, 0)]
     while pending:
-        folder = pending.pop()
+        folder, level = pending.pop()
         real = os.path.realpath(folder)
         if real in seen:
             continue
         seen.add(real)
-        files, folders = list_folder(folder)
+        files, folders = list_folder(folder, quiet)
         yield folder, files
-        pending.extend(folder / name for name in reversed(folders))
+        if level < depth:
+            pending.extend((folder / name, level + 1) for name in reversed(folders))
 
 
-def list_folder(folder: Path) -> tuple[list[str], list[str]]:
+def list_folder(folder: Path, quiet: bool = False) -> tuple[list[str], list[str]]:
     """The names of the files and of the folders in `folder`."""
     files: list[str] = []
     folders: list[str] = []
@@ -45,7 +47,8 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
                 elif entry.is_dir():
                     folders.append(entry.name)
     except OSError as error:
-        warn(f"Cannot list {folder}: {error.strerror}.")
+        if not quiet:
+            warn(f"Cannot list {folder}: {error.strerror}.")
     return sorted(files), sorted(folders)
 
 

@@ -72,7 +72,7 @@ def load_image(
             picture = picture.transpose(turn)
         return np.array(picture.resize((size, size), Image.Resampling.BICUBIC))
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
-        raise UnreadableImage(name, _cause(error)) from error
+        raise UnreadableImage(name, describe_failure(error)) from error
 
 
 def open_encoded(data: bytes) -> Image.Image:
@@ -120,7 +120,7 @@ def _what_it_is(data: bytes) -> str:
     return "it is damaged, or not a JPEG, PNG, WebP, TIFF, GIF, BMP, PPM, AVIF or JPEG 2000 image"
 
 
-def _cause(error: Exception) -> str:
+def describe_failure(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such file"
     if isinstance(error, Image.DecompressionBombError):

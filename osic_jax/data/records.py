@@ -39,6 +39,7 @@ class Record:
     id: int | str  # The data set's own id, or else the file name. Unique in its data set.
     image: ImageSource
     captions: tuple[str, ...]  # As written, not tokenized.
+    where: str = field(default="", compare=False)  # The file and line that first name the image.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +54,4 @@ class Dataset:
     splits: dict[str, list[Record]]  # Keys are among SPLITS; no split is empty.
     problems: list[Problem] = field(default_factory=list)
     split_is_ours: bool = False  # The source had no validation split, so we drew one.
+    files: list[str] = field(default_factory=list)  # Those that the captions and splits came from.
