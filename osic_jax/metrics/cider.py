@@ -1,10 +1,11 @@
 """CIDEr-D (Vedantam et al., 2015) in NumPy, fast enough to be a reward. It equals pycocoevalcap's "CIDEr".
 
-Every n-gram of the references has an exact integer id: the rank of (its prefix's id, its last word). The
-references are kept as a sparse matrix with one row for each (image, n-gram), so scoring is a few sorts and
-binary searches over the whole batch.
+Captions are short, so n-grams are counted by comparing every word with every other: an n-gram matches where
+n words in a row do. Only document frequencies need a look-up, and only for n-grams of two images or more,
+since all rarer ones weigh the same.
 
-Axes: n captions, L words, V words of a vocabulary, P word positions of captions laid end to end.
+Axes: n captions, L their words, K references an image, M their words, O orders of n-gram, V words of a
+vocabulary, P words laid end to end. Scoring keeps n last, so that NumPy's inner loops are long.
 """
 
 import itertools
@@ -17,7 +18,8 @@ from jaxtyping import Bool, Float, Int
 _ORDERS = 4
 _SIGMA = 6.0
 _END = 0  # Words count from 1, so no text can spell the end token.
-_LAST_KEY = np.iinfo(np.int64).max  # Ends each sorted table, so that a search never runs off it.
+_PAST_CANDIDATE, _PAST_REFERENCE = -1, -2  # They differ, so that padding matches nothing.
+_MOST_COMPARISONS = 1 << 21  # At once. It bounds memory, and keeps one long caption from slowing the rest.
 
 
 class CiderD:
@@ -35,51 +37,53 @@ class CiderD:
         captions = list(itertools.chain.from_iterable(references))
         numbering: defaultdict[str, int] = defaultdict(itertools.count(1).__next__)
         lengths = _lengths(captions)
-        words = np.fromiter(map(numbering.__getitem__, itertools.chain.from_iterable(captions)), np.int64)
+        words = np.fromiter(map(numbering.__getitem__, itertools.chain.from_iterable(captions)), np.int32)
         if end_token:
-            words, lengths = np.insert(words, np.cumsum(lengths), _END), lengths + 1
+            words, lengths = np.insert(words, lengths.cumsum(), _END), lengths + 1
 
         self._end_token = end_token
         self._ids = dict(numbering)
         self._radix = len(numbering) + 2  # The last digit stands for any word that no reference has.
-        self._reference_counts = counts
-        self._reference_lengths = lengths
-        self._index(words, np.repeat(np.arange(len(counts)), counts))
+        self._counts, self._first_reference = counts, counts.cumsum() - counts
+        self._lengths, self._first_word = lengths, (lengths + 1).cumsum() - (lengths + 1)
+        self._words = np.insert(words, lengths.cumsum(), _PAST_REFERENCE)
+        self._weigh_references(words)
 
-    def _index(self, words: Int[np.ndarray, "P"], image_of: Int[np.ndarray, "captions"]) -> None:
-        images, captions = len(self._reference_counts), len(image_of)
-        caption, left = _positions(self._reference_lengths)
-        self._tables: list[Int[np.ndarray, "grams"]] = []  # Sorted keys of the 2-, 3- and 4-grams.
-        idfs, keys, sizes, owners, weights, scaled = [], [], [], [], [], []
-        at, grams, kinds, first_id = np.arange(len(words)), words, self._radix, 0
+    def _weigh_references(self, words: Int[np.ndarray, "P"]) -> None:
+        images, captions = len(self._counts), len(self._lengths)
+        image_of = np.repeat(np.arange(images), self._counts)
+        caption = np.repeat(np.arange(captions), self._lengths)
+        ends = self._lengths.cumsum()
+        self._inverse_norms = np.empty((_ORDERS, captions))
+        # An n-gram's key is its prefix's slot and its last word. A word's slot is its id.
+        self._tables: list[_Slots] = []
+        self._squared_idfs: list[Float[np.ndarray, "slots"]] = []
+        # `grams` numbers the n-gram that starts `at` each position, the rare ones too.
+        at, grams, slots = np.arange(len(words)), words.astype(np.int64), np.arange(self._radix)
+        kinds = slots
         for order in range(_ORDERS):
             if order:
-                fits = left[at] > order
-                at = at[fits]
-                table, grams = np.unique(grams[fits] * self._radix + words[at + order], return_inverse=True)
-                self._tables.append(np.append(table, _LAST_KEY))
-                kinds = len(table) + 1  # As with words, the last id is for the unseen.
-            pairs, count = np.unique(grams * captions + caption[at], return_counts=True)
+                fits = at + order < ends[caption]
+                at, caption = at[fits], caption[fits]
+                kinds, grams = np.unique(grams[fits] * self._radix + words[at + order], return_inverse=True)
+            pairs, count = np.unique(grams * captions + caption, return_counts=True)
             gram, owner = np.divmod(pairs, captions)
-            key, size = np.unique((gram + first_id) * images + image_of[owner], return_counts=True)
-            frequency = np.bincount(key // images - first_id, minlength=kinds)
-            # One logarithm for both terms, so that an n-gram of every image weighs exactly 0.
-            idf = np.log(images / np.maximum(frequency, 1))
-            weight = count * idf[gram]
-            idfs.append(idf)
-            keys.append(key)
-            sizes.append(size)
-            owners.append(owner.astype(np.int32))
-            weights.append(weight)
-            scaled.append(weight * _inverse_norms(owner, weight, captions)[owner])
-            first_id += kinds
-        self._first_ids = np.cumsum([0, *map(len, idfs)])
-        self._idf = np.concatenate(idfs)
-        self._row_keys = np.concatenate([*keys, [_LAST_KEY]])
-        self._row_starts = np.cumsum(np.concatenate([[0], *sizes]))
-        self._owners = np.concatenate(owners)
-        self._weights = np.concatenate(weights)
-        self._scaled_weights = np.concatenate(scaled)
+            is_new_image = np.diff(gram * images + image_of[owner], prepend=-1) > 0
+            frequency = np.bincount(gram[is_new_image], minlength=len(kinds))
+            squared_idf = np.log(images / np.maximum(frequency, 1)) ** 2
+            self._inverse_norms[order] = _inverse_root(
+                np.bincount(owner, count**2 * squared_idf[gram], captions)
+            )
+            if order:
+                common = np.flatnonzero(frequency > 1)  # So are their prefixes, which therefore have slots.
+                prefix, last = np.divmod(kinds[common], self._radix)
+                table = _Slots(slots[prefix] * self._radix + last)
+                by_slot = common[table.order]
+                slots = np.empty(len(kinds), np.int64)
+                slots[by_slot] = np.arange(len(by_slot))
+                squared_idf = squared_idf[by_slot]
+                self._tables.append(table)
+            self._squared_idfs.append(squared_idf)
 
     def word_ids(self, words: Sequence[str]) -> Int[np.ndarray, "V"]:
         """The ids that `score_ids` takes. Map a whole vocabulary in one call.
@@ -93,10 +97,10 @@ class CiderD:
     def score(self, images: Sequence[int], candidates: Sequence[Sequence[str]]) -> Float[np.ndarray, "n"]:
         """The score of each tokenized candidate against the references of the image at that index."""
         lengths = _lengths(candidates)
-        words = self.word_ids(list(itertools.chain.from_iterable(candidates)))
-        if self._end_token:
-            words, lengths = np.insert(words, np.cumsum(lengths), _END), lengths + 1
-        return self._score(np.asarray(images, np.int64), words, lengths)
+        filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        ids = np.zeros(filled.shape, np.int32)
+        ids[filled] = self.word_ids(list(itertools.chain.from_iterable(candidates)))
+        return self.score_ids(np.asarray(images), ids, lengths, np.ones(len(lengths), bool))
 
     def score_ids(
         self,
@@ -110,80 +114,109 @@ class CiderD:
         `lengths` leaves out the end token, and entries past it are ignored. A caption that was cut at the
         length limit has not `ended`, and gets no end token.
         """
-        rows, width = ids.shape
-        lengths = np.asarray(lengths, np.int64)
-        if rows and not 0 <= lengths.min() <= lengths.max() <= width:
-            raise ValueError(f"lengths must lie between 0 and {width}, the width of ids")
-        padded = np.empty((rows, width + 1), np.int64)
-        padded[:, :width] = ids
-        if self._end_token:
-            padded[np.arange(rows), lengths] = _END
-            lengths = lengths + np.asarray(ended, bool)
-        words = padded[np.arange(width + 1) < lengths[:, None]]
-        return self._score(np.asarray(images, np.int64), words, lengths)
-
-    def _score(
-        self, images: Int[np.ndarray, "n"], words: Int[np.ndarray, "P"], lengths: Int[np.ndarray, "n"]
-    ) -> Float[np.ndarray, "n"]:
-        n, known_images = len(lengths), len(self._reference_counts)
+        images, ids, lengths = np.asarray(images), np.asarray(ids), np.asarray(lengths, np.int64)
+        n, width = ids.shape
         if images.shape != (n,):
             raise ValueError(f"got {images.size} images for {n} captions")
-        if n and not 0 <= images.min() <= images.max() < known_images:
-            raise IndexError(f"images must lie between 0 and {known_images - 1}")
-        if len(words) == 0:
-            return np.zeros(n)
-        caption, order, gram, count = self._count(words, lengths)
-        weight = count * self._idf[gram]
-        vector = caption * _ORDERS + order
-        inverse_norm = _inverse_norms(vector, weight, n * _ORDERS)[vector]
+        if n == 0:
+            return np.zeros(0)
+        if images.min() < 0 or images.max() >= len(self._counts):
+            raise IndexError(f"images must lie between 0 and {len(self._counts) - 1}")
+        if lengths.min() < 0 or lengths.max() > width:
+            raise ValueError(f"lengths must lie between 0 and {width}, the width of ids")
+        words = np.full((width + _ORDERS, n), _PAST_CANDIDATE, np.int32)
+        np.copyto(words[:width], ids.T, "unsafe", np.arange(width)[:, None] < lengths)
+        if self._end_token:
+            words[lengths, np.arange(n)] = np.where(ended, _END, _PAST_CANDIDATE)
+            lengths = lengths + np.asarray(ended, bool)
+        return self._score(images, words, lengths)
 
-        key = gram * known_images + images[caption]
-        row = self._row_keys.searchsorted(key)
-        hit = np.flatnonzero(self._row_keys[row] == key)
-        start = self._row_starts[row[hit]]
-        size = self._row_starts[row[hit] + 1] - start
-        # One term for each reference that shares the n-gram.
-        entry = np.repeat(start - np.cumsum(size) + size, size) + np.arange(size.sum())
-        hit = np.repeat(hit, size)
-        caption = caption[hit]
+    def _score(
+        self, images: Int[np.ndarray, "n"], padded: Int[np.ndarray, "L+3 n"], lengths: Int[np.ndarray, "n"]
+    ) -> Float[np.ndarray, "n"]:
+        counts = self._counts[images]
+        ranks = np.arange(counts.max())[:, None]
+        # An image with fewer references repeats its last one, with no weight.
+        references = self._first_reference[images] + np.minimum(ranks, counts - 1)
+        their_lengths = self._lengths[references]
+        longest, their_longest = lengths.max(), their_lengths.max()
+        if len(images) > 1 and longest * max(longest, their_longest) * references.size > _MOST_COMPARISONS:
+            halves = slice(len(images) // 2), slice(len(images) // 2, None)
+            return np.concatenate([self._score(images[s], padded[:, s], lengths[s]) for s in halves])
+
+        words = np.ascontiguousarray(padded[:longest])
+        positions = np.minimum(np.arange(their_longest)[:, None, None], their_lengths)
+        their_words = self._words[self._first_word[references] + positions]
+        ours = _occurrences(words, words[:, None])
+        theirs = _occurrences(words, their_words)
+        # Sums run over positions, where an n-gram that occurs c times is met c times.
+        squared_idf = self._look_up(padded[: longest + _ORDERS - 1], lengths)
+        inverse_norm = _inverse_root((squared_idf * ours[:, :, 0]).sum(1))
+        clipped = np.multiply(np.minimum(ours, theirs), theirs, dtype=float)
+        dots = np.einsum("olkn,oln->okn", clipped, squared_idf / np.maximum(ours[:, :, 0], 1))
+        cosines = np.einsum("okn,okn,on->kn", dots, self._inverse_norms[:, references], inverse_norm)
         # pycocoevalcap measures length in bigrams. That differs only for empty captions, which match nothing.
-        gap = lengths[caption] - self._reference_lengths[self._owners[entry]]
-        terms = np.minimum(weight[hit], self._weights[entry]) * self._scaled_weights[entry]
-        terms *= inverse_norm[hit] * np.exp(gap * gap / (-2 * _SIGMA**2))
-        return np.bincount(caption, terms, n) * (10 / _ORDERS) / self._reference_counts[images]
+        penalty = np.exp((lengths - their_lengths) ** 2 / (-2 * _SIGMA**2))
+        return (cosines * penalty * (ranks < counts)).sum(0) * (10 / _ORDERS) / counts
 
-    def _count(
-        self, words: Int[np.ndarray, "P"], lengths: Int[np.ndarray, "n"]
-    ) -> tuple[Int[np.ndarray, "terms"], ...]:
-        """(caption, order, n-gram id, count) for each distinct n-gram of each caption."""
-        caption, left = _positions(lengths)
-        known = np.minimum(words, self._radix - 1)
-        radix = words.max() + 1
-        # `local` tells this batch's n-grams apart, which `grams` cannot do for those that no reference has.
-        at, local, grams, found = np.arange(len(words)), words, known, []
+    def _look_up(
+        self, padded: Int[np.ndarray, "L+3 n"], lengths: Int[np.ndarray, "n"]
+    ) -> Float[np.ndarray, "O L n"]:
+        """The squared idf of the n-gram that starts at each position, and 0 where none fits."""
+        n, longest = len(lengths), len(padded) - _ORDERS + 1
+        fits = (np.arange(_ORDERS)[:, None] + np.arange(longest))[..., None] < lengths
+        squared_idf = fits.reshape(_ORDERS, -1) * np.log(len(self._counts)) ** 2
+        # Read as unsigned, padding is as unknown as an unknown word.
+        words = np.minimum(padded.view(np.uint32), self._radix - 1).ravel().astype(np.int64)
+        at = fits[0].ravel().nonzero()[0]
+        slots = words[at]
         for order in range(_ORDERS):
             if order:
-                fits = left[at] > order
-                at = at[fits]
-                local = local[fits] * radix + words[at + order]
-                grams = grams[fits] * self._radix + known[at + order]
-            # Stable, so that a caption's repeats of an n-gram end up side by side.
-            by_gram = local.argsort(kind="stable")
-            at, local, grams = at[by_gram], local[by_gram], grams[by_gram]
-            owner = caption[at]
-            new = np.ones(len(at) + 1, bool)
-            new[1:-1] = local[1:] != local[:-1]
-            local = new[:-1].cumsum()
-            new[1:-1] |= owner[1:] != owner[:-1]
-            if order:
-                table = self._tables[order - 1]
-                rank = table.searchsorted(grams)
-                grams = np.where(table[rank] == grams, rank, len(table) - 1)
-            edges = new.nonzero()[0]
-            first = edges[:-1]
-            ids = grams[first] + self._first_ids[order]
-            found.append((owner[first], np.full(len(first), order), ids, edges[1:] - first))
-        return tuple(map(np.concatenate, zip(*found, strict=True)))
+                found, slots = self._tables[order - 1].find(slots * self._radix + words[order * n :][at])
+                at = at[found]
+            squared_idf[order][at] = self._squared_idfs[order][slots]
+        return squared_idf.reshape(fits.shape)
+
+
+class _Slots:
+    """A fixed hash table of distinct keys. It compares whole keys, so a collision never gives a wrong answer.
+
+    A binary search would miss the cache at most of its steps, and this misses it twice.
+    """
+
+    def __init__(self, keys: Int[np.ndarray, "keys"]) -> None:
+        bits = len(keys).bit_length() + 2
+        self._shift = np.uint64(64 - bits)
+        buckets = self._bucket(keys)
+        sizes = np.bincount(buckets, minlength=1 << bits)
+        self.order = buckets.argsort()  # Which of the keys is in each slot.
+        self._starts = (sizes.cumsum() - sizes).astype(np.int32)
+        self._window = np.arange(max(sizes.max(), 1))[:, None]
+        self._keys = np.append(keys[self.order], np.full(len(self._window), -1))
+
+    def _bucket(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
+        return (keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> self._shift).view(np.int64)
+
+    def find(
+        self, keys: Int[np.ndarray, "keys"]
+    ) -> tuple[Int[np.ndarray, "found"], Int[np.ndarray, "found"]]:
+        """The indices of the keys that are in the table, and their slots."""
+        slots = self._starts[self._bucket(keys)] + self._window
+        hits = (self._keys[slots] == keys).ravel().nonzero()[0]
+        return hits % len(keys), slots.ravel()[hits]
+
+
+def _occurrences(
+    words: Int[np.ndarray, "L n"], others: Int[np.ndarray, "M K n"]
+) -> Int[np.ndarray, "O L K n"]:
+    """How often the n-gram that starts at each of `words` occurs in each of `others`."""
+    same = (words[:, None, None] == others).view(np.uint8)
+    counts = np.zeros((_ORDERS, len(words), *others.shape[1:]), np.min_scalar_type(len(others)))
+    for order in range(_ORDERS):
+        if order:
+            same = same[:-1, :-1] & same[1:, 1:]
+        np.add.reduce(same, axis=1, dtype=counts.dtype, out=counts[order, : len(same)])
+    return counts
 
 
 def _lengths(captions: Sequence[Sequence[str]]) -> Int[np.ndarray, "n"]:
@@ -192,14 +225,6 @@ def _lengths(captions: Sequence[Sequence[str]]) -> Int[np.ndarray, "n"]:
     return np.fromiter(map(len, captions), np.int64, len(captions))
 
 
-def _positions(lengths: Int[np.ndarray, "n"]) -> tuple[Int[np.ndarray, "P"], Int[np.ndarray, "P"]]:
-    """For each word its caption, and how many words are left in that caption, itself included."""
-    caption = np.repeat(np.arange(len(lengths)), lengths)
-    return caption, lengths.cumsum()[caption] - np.arange(len(caption))
-
-
-def _inverse_norms(
-    vector: Int[np.ndarray, "terms"], weight: Float[np.ndarray, "terms"], vectors: int
-) -> Float[np.ndarray, "vectors"]:
-    norm = np.sqrt(np.bincount(vector, weight * weight, vectors))
-    return 1 / np.where(norm > 0, norm, 1)
+def _inverse_root(squares: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    """A vector of zeros keeps a cosine of 0."""
+    return 1 / np.sqrt(np.where(squares > 0, squares, 1))

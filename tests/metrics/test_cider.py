@@ -76,6 +76,23 @@ def test_a_vocabulary_whose_4_grams_outnumber_64_bits():
     np.testing.assert_allclose(scores, official(references, candidates), rtol=0, atol=1e-9)
 
 
+def test_counts_past_255():
+    references = [[["dog"] * 300, ["a", "dog"] * 140], [["cat"] * 250], [["bird"]]]
+    candidates = [["dog"] * 290, ["cat"] * 258, ["dog"]]
+    scores = CiderD(references).score([0, 1, 2], candidates)
+    assert scores[:2].min() > 1
+    np.testing.assert_allclose(scores, official(references, candidates), rtol=0, atol=1e-9)
+
+
+def test_frequencies_of_many_shared_n_grams():
+    rng = random.Random(0)
+    words = [f"w{i}" for i in range(12)]
+    references = [[rng.choices(words, k=12) for _ in range(3)] for _ in range(400)]
+    candidates = [captions[0][:6] + rng.choices(words, k=6) for captions in references]
+    scores = CiderD(references).score(range(400), candidates)
+    np.testing.assert_allclose(scores, official(references, candidates), rtol=0, atol=1e-9)
+
+
 def test_the_end_token_makes_a_dangling_phrase_cost_more():
     references = [[["dog", "runs"], ["dog", "runs", "with", "a", "ball"]], [["cat", "on", "mat"]]]
     candidates = [["dog", "runs"], ["dog", "runs", "with", "a"]]
