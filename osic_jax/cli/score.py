@@ -1,0 +1,63 @@
+"""`score`: rates a results file against a data set's captions."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from osic_jax.data.records import SPLITS
+
+_SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr")
+_DETAILS = {
+    "bad_endings": ("bad endings", "{:.1f}%"),
+    "mean_length": ("mean length", "{:.1f}"),
+    "distinct_words": ("distinct words", "{:,.0f}"),
+    "novel_captions": ("novel captions", "{:.1f}%"),
+    "split": ("split", "{}"),
+    "images": ("images", "{:,}"),
+    "missing_images": ("missing images", "{:,}"),
+    "beam_size": ("beam size", "{}"),
+    "checkpoint": ("checkpoint", "{}"),
+    "step": ("step", "{}"),
+    "tokenizer": ("tokenizer", "{}"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results", type=Path, metavar="RESULTS.json", help='a list of {"image_id": ..., "caption": ...}'
+    )
+    parser.add_argument(
+        "--references", required=True, metavar="PATH", help="a data set's folder or its captions file"
+    )
+    parser.add_argument(
+        "--split",
+        choices=(*SPLITS, "all"),
+        help="the split to score (default: the ones that the results cover)",
+    )
+    parser.add_argument("--subset", action="store_true", help="score even if images of the split are missing")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, unrounded")
+
+
+def run(args: argparse.Namespace) -> int:
+    from osic_jax.config import data_options
+    from osic_jax.scoring import score_results
+
+    options = data_options(args.references, args.overrides)
+    print_scores(score_results(args.results.expanduser(), options, args.split, args.subset), args.json)
+    return 0
+
+
+def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(dict(scores), allow_nan=False))
+        return
+    rows = {name: "n/a" if scores[name] is None else f"{scores[name]:.1f}" for name in _SCORES}
+    if scores.get("CIDEr-95%"):
+        rows["CIDEr"] += "  (95% interval {:.1f} to {:.1f})".format(*scores["CIDEr-95%"])
+    for key, (label, form) in _DETAILS.items():
+        if scores.get(key) is not None and (key != "missing_images" or scores[key]):
+            rows[label] = form.format(scores[key])
+    width = max(map(len, rows))
+    print("\n".join(f"{label:<{width}}  {value}" for label, value in rows.items()))

@@ -1,0 +1,88 @@
+"""Reads captions in COCO's results format, however an editor or a shell saved them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from osic_jax.errors import OsicError
+
+_SHAPE = 'A results file is a JSON list such as [{"image_id": 42, "caption": "a dog runs"}].'
+_ID_KEYS = ("image_id", "image")  # `caption --json` writes the second.
+_SPACE = re.compile(r"\s*")
+
+
+class Result(NamedTuple):
+    image_id: str
+    caption: str
+
+
+def read_results(path: Path) -> list[Result]:
+    """The entries in file order. JSON Lines is read too."""
+    try:
+        values = _parse(_decode(path.read_bytes()))
+    except OSError as error:
+        raise OsicError(f"Cannot read the results file {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise OsicError(
+            f"{path}, line {line}: this is not {error.encoding} text. Save it as UTF-8."
+        ) from None
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        raise OsicError(f"{where}: not valid JSON ({error.msg}). {_SHAPE}") from None
+    except (ValueError, RecursionError) as error:
+        raise OsicError(f"{path}: {error}. {_SHAPE}") from None
+    entries = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    if not entries:
+        raise OsicError(f"{path} holds no captions. {_SHAPE}")
+    return [_result(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
+
+
+def _decode(data: bytes) -> str:
+    # Windows' default is not guessed: a wrong letter would silently change the score.
+    return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+
+
+def _parse(text: str) -> list[Any]:
+    decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+    values, end = [], 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        value, end = decoder.raw_decode(text, start)
+        values.append(value)
+    return values
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        name = key.strip().lower()
+        if name in ("caption", *_ID_KEYS) and fields.get(name, value) != value:
+            raise ValueError(f'an entry gives "{name}" twice, as {fields[name]!r} and as {value!r}')
+        fields[name] = value
+    return fields
+
+
+def _result(entry: Any, where: str) -> Result:
+    if not isinstance(entry, dict):
+        raise OsicError(f"{where}: expected an object, but found {_show(entry)}. {_SHAPE}")
+    if "annotations" in entry or "images" in entry:
+        raise OsicError(f"{where}: this looks like a data set, which goes after --references. {_SHAPE}")
+    id_key = next((key for key in _ID_KEYS if key in entry), None)
+    if id_key is None:
+        raise OsicError(f'{where}: no "image_id" in {_show(entry)}. {_SHAPE}')
+    if "caption" not in entry:
+        raise OsicError(f'{where}: no "caption" in {_show(entry)}. {_SHAPE}')
+    image_id, caption = entry[id_key], entry["caption"]
+    if isinstance(image_id, float) and image_id.is_integer() and abs(image_id) < 2**53:
+        image_id = int(image_id)  # Data frames write 42.0.
+    if isinstance(image_id, bool) or not isinstance(image_id, int | str):
+        raise OsicError(f'{where}: "{id_key}" must be a whole number or a file name, not {_show(image_id)}.')
+    if not isinstance(caption, str):
+        raise OsicError(f'{where} (image {image_id}): "caption" must be one string, not {_show(caption)}.')
+    return Result(str(image_id), caption)
+
+
+def _show(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 120 else text[:117] + "..."
