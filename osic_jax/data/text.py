@@ -19,7 +19,6 @@ _ABBREVIATIONS = """
     mr mrs ms dr drs prof profs sen sens rep reps atty lt col gen messrs gov govs adm rev maj sgt cpl pvt capt
     st ste ave pres lieut hon brig cmdr pfc spc supt det mt ft adj adv asst assoc ens insp mlle mme msgr
 """
-_BEFORE_A_NUMBER = "ca|figs?|prop|nos?|art|pp|op"
 _FUSED = {
     "cannot": ("can", "not"),
     "gimme": ("gim", "me"),
@@ -44,19 +43,21 @@ _ENTITIES = {"amp": "&", "apos": "'", "quot": '"', "lt": " < ", "gt": " > ", "nb
 _ENTITIES |= {"mdash": " ", "ndash": " "}
 _ENTITY = re.compile(f"&({'|'.join(_ENTITIES)});")
 _PUNCTUATION = re.compile(r"""[?!,:;"]|\.+|-{1,4}|['`]+""")
-_SPACED_NUMBER = re.compile(rf"\b((?:{_BEFORE_A_NUMBER})\.) (?=\d)", re.IGNORECASE)
+_NUMBER_LABEL = re.compile(r"(?:ca|figs?|prop|nos?|art|pp|op)\.")
+_SPACED_NUMBER = re.compile(rf"\b({_NUMBER_LABEL.pattern}) (?=\d)", re.IGNORECASE)
 _SENTENCE_AFTER_LETTER = re.compile(
     r"(?<!\S)([A-Za-z])\.(?=\s+(?:A|An|As|At|But|He|Her|Here|If|In|It|Many|More|Now|One|Other|Our|She|Some"
     r"|That|The|Their|Then|There|These|They|This|We|What|When|While|You)(?!\S))"
 )
 _INITIAL = re.compile(r"[a-z]\.")
-_LONGEST_CHUNK = 200  # Bounds the quadratic cost of trying every rule at every position.
+_LOOK_AHEAD = 200  # Bounds the quadratic cost of trying every rule at every position.
 
 
 def tokenize(caption: str) -> list[str]:
     """Lower-cased words without punctuation. Joined with spaces, they tokenize to themselves."""
     if ". " in caption:
-        caption = _SENTENCE_AFTER_LETTER.sub(r"\1", _SPACED_NUMBER.sub(r"\1", caption))
+        caption = _SENTENCE_AFTER_LETTER.sub(r"\1", caption)
+        caption = _SPACED_NUMBER.sub("\\1\0", caption)  # "no. 5" keeps its stop, so lex it as one chunk.
     words: list[str] = []
     for chunk in caption.lower().split():
         if chunk.isalpha() and chunk not in _FUSED:
@@ -80,6 +81,8 @@ def _split(chunk: str) -> tuple[str, ...]:
             start += len(token)
             if token in _FUSED:
                 words += _FUSED[token]
+            elif token != part and not _NUMBER_LABEL.fullmatch(token):
+                words += _split(token)  # What it would become when read again on its own.
             elif not _is_dropped(token):
                 words.append(token.translate(_BRACKETS))
     return tuple(words)
@@ -125,28 +128,28 @@ def _rules() -> list[re.Pattern[str]]:
         r"(-[lr][rsc]b-)",
         r"(</?[a-z][a-z0-9_:.-]*+/?>)",
         r"""(https?://[^"<>|(){}\[\]]+[^"<>|.!?(){}\[\],-])""",
-        rf"([a-z0-9][a-z0-9._+-]{{0,{_LONGEST_CHUNK}}}@[a-z0-9-]+(?:\.[a-z0-9-]+)*)",
+        rf"([a-z0-9][a-z0-9._+-]{{0,{_LOOK_AHEAD}}}@[a-z0-9-]+(?:\.[a-z0-9-]+)*)",
         rf"({word}){clitic}",
         r"([a-z]*[a-mo-z])n['`]t",
         rf"({clitic})(?![a-z])",
         r"(n't)(?![a-z])",
-        r"('t)(?:is|was)(?![a-z])",
-        r"('n'|'n(?![a-z])|'(?:em|till?|cause|[2-9]0s|\d\d)(?![a-z0-9])|(?:dunkin|somethin|ol|[ldj])')",
+        r"('t)(?:is|was|$)(?![a-z])",
+        r"('n'|'n(?![a-z])|'(?:em|till?|cause|[2-9]0s|\d\d$)(?![a-z0-9])|(?:dunkin|somethin|ol|[ldj])')",
         r"(c'mon|e'er|s'mores|ev'ry|li'l|nat'l|nor'easter|cont'd)",
         rf"({letter}+[aeiouy]'[aeiou]{letter}*)",
-        rf"(y'){letter}",
+        rf"(y')(?:{letter}|$)",
         rf"({word})",
         r"(\d{1,2}[-/]\d{1,2}[-/]\d{2,4})",
         r"([-+]?(?:\d*(?:[.:,]\d+)+|\d+))",
         r"((?:\d{1,4}-)?\d{1,4}/\d{1,4})",
         rf"((?:{abbreviations}|{acronym})\.)(?:.|$)",
-        rf"((?:{_BEFORE_A_NUMBER})\.)\d",
+        rf"({_NUMBER_LABEL.pattern})\0?\d",
         rf"({elided}(?:[-_\u2010\u2011]{elided})*)",
-        rf"([a-z0-9][a-z0-9.,]{{0,{_LONGEST_CHUNK}}}+(?:-(?:{acronym}\.[a-z]\.|[a-z0-9]+))+)",
+        rf"([a-z0-9][a-z0-9.,]{{0,{_LOOK_AHEAD}}}+(?:-(?:{acronym}\.[a-z]\.|[a-z0-9]+))+)",
         rf"({slashed}(?:/{slashed}){{1,2}})",
         r"([a-z]{1,2}&[a-z]{1,2})(?![a-z])",  # AT&T, A&M: the lexer joins capitals, and we see none.
         rf"(c\+\+|[cf]#|us\$|#{word}|@[a-z_][a-z_0-9]*)",
-        r"([:;=]-?[()])(?![a-z0-9])",
+        r"([:;=]-?(?:[()]|-[lr]rb-))(?![a-z0-9])",
         r"(\.{3,}|-+|[?!]+|\*+|_+|#+|@+|<<|>>|[²³¹⁰-⁹]+|[₀-₉]+)",
     ]
     return [re.compile(rule) for rule in rules]

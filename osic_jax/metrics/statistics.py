@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 
-# Particles that can end a sentence ("a hat on", "walks by", "to sit in") are not here.
+# Words that often end a whole sentence ("a hat on", "drives by", "next to her") are left out.
 BAD_LAST_WORDS = frozenset(
-    {"a", "an", "the", "their", "its", "and", "or", "but", "while", "as", "of", "with", "at", "to", "for"}
-    | {"from", "into", "onto", "is", "are"}
+    {"a", "an", "the", "his", "its", "their", "and", "or", "but", "while", "as", "is", "are", "has"}
+    | {"of", "with", "at", "to", "for", "from", "in", "into", "onto", "near", "under", "through"}
+    | {"against", "atop", "beside", "between", "during", "toward", "towards"}
+)
+_DANGLING_BEFORE_ON = frozenset(
+    {"is", "are", "sits", "sitting", "stands", "standing", "laying", "lying", "riding", "walking", "parked"}
 )
 
 
 def has_bad_ending(words: Sequence[str]) -> bool:
+    """Whether a caption stops mid-phrase, as in "a man with a" or "a cat sitting on"."""
+    if len(words) > 1 and words[-1] == "on":
+        return words[-2] in _DANGLING_BEFORE_ON
     return len(words) > 0 and words[-1] in BAD_LAST_WORDS
 
 
