@@ -19,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.config import data_options
-    from osic_jax.data.check import examine
+    from osic_jax.data.check import MIN_WORD_COUNT, examine
     from osic_jax.data.dataset import open_dataset
 
     options = data_options(args.path, args.overrides)
-    report = examine(open_dataset(options), options)
+    min_count = int(float(args.overrides.get("data.min_count", MIN_WORD_COUNT)))  # Checked just above.
+    report = examine(open_dataset(options), options, min_count)
     if args.json:
         print(json.dumps(dataclasses.asdict(report), indent=1))
     else:
@@ -34,8 +35,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print(report: "Report") -> None:
-    from osic_jax.data.check import MIN_WORD_COUNT
-
     lines = [f"Format: {report.format}", *(f"  {file}" for file in report.files), ""]
     lines.append("split     images   captions   words: min   mean   99%    max   in vocabulary")
     for split, row in report.splits.items():
@@ -44,7 +43,7 @@ def _print(report: "Report") -> None:
             f"{split:<5} {row['images']:>10,} {row['captions']:>10,} {words['min']:>12} "
             f"{words['mean']:>6.1f} {words['p99']:>5} {words['max']:>6} {row['coverage']:>15.1%}"
         )
-    lines += ["", f"Vocabulary: {report.vocabulary:,} words seen {MIN_WORD_COUNT} times or more in train."]
+    lines += ["", f"Vocabulary: {report.vocabulary:,} words seen {report.min_count} times or more in train."]
     if report.split_is_ours:
         lines.append("The data has no validation split, so one was drawn (--config.data.split_seed).")
     lines += [*report.notes, "", f"Problems: {len(report.problems) or 'none'}"]

@@ -33,7 +33,8 @@ class Report:
     files: list[str]
     splits: dict[str, dict[str, Any]]
     split_is_ours: bool
-    vocabulary: int  # Words seen MIN_WORD_COUNT times or more in train.
+    vocabulary: int  # Words seen `min_count` times or more in train.
+    min_count: int
     problems: list[Problem]
     notes: list[str]
     error: str | None  # Why training would refuse the data.
@@ -62,13 +63,13 @@ def usable(dataset: Dataset, options: DataOptions, splits: Sequence[str]) -> Dat
     return dataclasses.replace(dataset, splits=dataset.splits | kept, problems=problems)
 
 
-def examine(dataset: Dataset, options: DataOptions) -> Report:
+def examine(dataset: Dataset, options: DataOptions, min_count: int = MIN_WORD_COUNT) -> Report:
     """Decodes every image and tokenizes every caption."""
     findings = _inspect(dataset, options, SPLITS, thorough=True)
     problems = [*dataset.problems, *(p for bad in findings.bad.values() for p in bad), *findings.copies]
     counts = {split: _count_words(records, problems) for split, records in dataset.splits.items()}
     seen = counts["train"][0] if "train" in counts else Counter()
-    vocabulary = {word for word, count in seen.items() if count >= MIN_WORD_COUNT}
+    vocabulary = {word for word, count in seen.items() if count >= min_count}
     splits = {
         split: {
             "images": len(dataset.splits[split]),
@@ -91,6 +92,7 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
         splits,
         dataset.split_is_ours,
         len(vocabulary),
+        min_count,
         problems,
         [note for note in notes if note],
         error,
@@ -143,11 +145,11 @@ def _refusal(findings: _Findings, options: DataOptions, splits: Sequence[str]) -
             continue
         total = len(bad) + len(sound) + (len(findings.copies) if split == "train" and sound else 0)
         share = options.max_bad_share
-        if not sound:
+        if not sound and all(problem.what.endswith("no such file") for problem in bad):
             mend = "If the images are in another folder, pass it with --config.data.images=FOLDER."
         elif split != "train":
             mend = "Skipping them would change the score. Replace the files, or remove their captions."
-        elif len(bad) > max(share * total, _ALWAYS_TOLERATED if share else 0):
+        elif not sound or len(bad) > max(share * total, _ALWAYS_TOLERATED if share else 0):
             mend = f"Replace the files, or allow more than --config.data.max_bad_share={share} to be skipped."
         else:
             continue

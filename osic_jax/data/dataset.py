@@ -163,22 +163,23 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
             else:
                 problems.append(Problem(entry.where, f"{entry.name} has no caption, so it is left out"))
     files = list(source.files)
+    lists = []
     if not any(entry.split for entry in entries):
         folders = [source.root, *(file.parent for file in files if file != source.root)]
         lists = splits.split_by_lists(entries, folders, options, problems)
-        files += lists
         if not lists:
             splits.split_by_folders(entries)
     problems += locate(entries, source.root, images)
     kept = []
+    listed_only = bool(lists) and any(entry.image for entry in entries)
     for entry in entries:
-        if entry.image is None and _SECOND_DOWNLOAD.search(entry.name):
+        if entry.image is None and (_SECOND_DOWNLOAD.search(entry.name) or (listed_only and not entry.split)):
             problems.append(
                 Problem(entry.where, f"{entry.name} has captions but no image, so it is left out")
             )
         else:
             kept.append(entry)
-    return _Contents(source.format, files, _identify(kept, source.root), problems, images)
+    return _Contents(source.format, files + lists, _identify(kept, source.root), problems, images)
 
 
 def _identify(entries: list[Entry], root: Path) -> list[Entry]:

@@ -138,7 +138,10 @@ def _in_folder(root: Path, options: DataOptions) -> list[Source]:
             paired = sidecar.pairs(names)
             sidecars += sum(text is not None for text in paired.values())
             stems = {os.path.splitext(name)[0] for name in paired} | set(paired)
-            texts = [name for name in texts if os.path.splitext(name)[0] not in stems]
+            companions = {name for name in texts if os.path.splitext(name)[0] in stems}
+            # One image's own labels or captions. A single namesake is chance.
+            skipped = companions if len(companions) > 1 else set(paired.values())
+            texts = [name for name in texts if name not in skipped]
         # Flickr8k ships a second token file, with every word reduced to its lemma.
         for name in [name for name in texts if ".lemma." not in name][:_MOST_FILES_TO_TRY]:
             path, inside = folder / name, folder.relative_to(root)

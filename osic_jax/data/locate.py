@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -39,15 +39,19 @@ def locate(entries: Sequence[Entry], root: Path, images: Path | None) -> list[Pr
     if not lost:
         return []
     search = _Search(images or root, look_beside=images is None)
-    # A base name that the captions use in two folders is no evidence of which file is meant.
-    uses = Counter(name for group in groups.values() for name in {_base(entry.name) for entry in group})
-    places = Counter(
-        name
-        for name, _ in {(_base(e.name), expected_path(e, None)) for e in entries if uses[_base(e.name)] > 1}
-    )
+    # A base name that the captions use in two folders or two splits may be two pictures.
+    first: dict[str, Entry] = {}
+    in_two_folders: set[str] = set()
+    in_two_splits: set[str] = set()
+    for entry in entries:
+        other = first.setdefault(_base(entry.name), entry)
+        if other is not entry:
+            same_folder = expected_path(other, None) == expected_path(entry, None)
+            (in_two_splits if same_folder else in_two_folders).add(_base(entry.name))
     problems = []
     for entry in (entry for group in lost for entry in group):
-        paths = search.find(entry, needs_folder=places[_base(entry.name)] > 1)
+        name = _base(entry.name)
+        paths = search.find(entry, name in in_two_folders, name in in_two_splits)
         if len(paths) == 1:
             entry.image = ImageFile(paths[0])
         elif paths:
@@ -69,7 +73,7 @@ def _take_from(folder: str, names: frozenset[str] | None, group: list[Entry], na
     """Settles the group if this is its folder. What the folder lacks is then missing, not elsewhere."""
     if names is None:
         return False
-    wanted = [posixpath.basename(entry.name) for entry in group]
+    wanted = [_base(entry.name) for entry in group]
     found: list[str | None] = [name if name in names else None for name in wanted]
     if not all(found):
         spellings = defaultdict(list)
@@ -120,25 +124,23 @@ class _Search:
     def _loose(self) -> dict[str, list[str]]:
         return self._index(loose=True)
 
-    def find(self, entry: Entry, needs_folder: bool) -> list[str]:
-        written, name = posixpath.split(entry.name)
+    def _split_of(self, path: str) -> str:
+        return split_of_folder(Path(path).parent.relative_to(self._root).as_posix())
+
+    def find(self, entry: Entry, needs_folder: bool, needs_split: bool) -> list[str]:
+        written, _, name = entry.name.rpartition("/")
         paths = self._exact.get(name) or self._loose.get(_fold(name), [])
+        if needs_split:
+            paths = [path for path in paths if self._split_of(path) in ("", entry.split)]
         if len(paths) < 2 and not needs_folder:
             return paths
-        last = _fold(posixpath.basename(written))
-        in_folder = [path for path in paths if _fold(_folder_name(path)) == last]
-        of_split = [
-            path
-            for path in paths
-            if entry.split
-            and split_of_folder(Path(path).parent.relative_to(self._root).as_posix()) == entry.split
-        ]
-        beside = [
-            path
-            for path in paths
-            if entry.file.parent != self._root and entry.file.parent in Path(path).parents
-        ]
-        paths = in_folder or beside or of_split or ([] if needs_folder else paths)
+        home = entry.file.parent
+        paths = (
+            [path for path in paths if _fold(_folder_name(path)) == _fold(_base(written))]
+            or [path for path in paths if not written and home != self._root and home in Path(path).parents]
+            or [path for path in paths if entry.split and self._split_of(path) == entry.split]
+            or ([] if needs_folder else paths)
+        )
         if len(paths) > 1:
             paths = [path for path in paths if _IMAGE_FOLDER.fullmatch(_folder_name(path))] or paths
             top = os.path.join(os.path.dirname(paths[0]), "")

@@ -49,9 +49,10 @@ class Columns:
         split = "" if self.split is None else parse_split(row.get(self.split), where)
         name = str(name)
         entry = listing.image(_CAPTION_NUMBER.sub(r"\1", name) if "#" in name else name, where, own_id, split)
-        # With a column for each caption, some images simply have fewer.
-        captions = [row[key] for key in self.captions if not _is_blank(row.get(key))]
-        listing.caption(entry, captions, where)
+        if len(self.captions) == 1:
+            listing.caption(entry, row.get(self.captions[0]), where)
+        else:  # With a column for each caption, some images simply have fewer.
+            listing.caption(entry, [row[key] for key in self.captions if not _is_blank(row.get(key))], where)
 
 
 def names_an_image(value: object) -> bool:

@@ -16,6 +16,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_INTEGER = re.compile(r"0|[1-9][0-9]{0,17}")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -83,7 +84,7 @@ def as_id(value: object) -> int | str | None:
     """One id for 12, 12.0 and "12", as exports write it. "012" is a name."""
     if isinstance(value, str):
         value = value.strip()
-        return int(value) if re.fullmatch(r"0|[1-9][0-9]{0,17}", value) else value or None
+        return int(value) if value.isdecimal() and _INTEGER.fullmatch(value) else value or None
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value if isinstance(value, int) else None

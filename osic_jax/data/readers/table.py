@@ -52,10 +52,9 @@ def read_table(text: str, path: Path, options: DataOptions) -> Listing:
     names = shape.names
 
     def body() -> Iterator[tuple[int, list[str]]]:
-        header = [name.casefold() for name in names]
         for line, cells in _rows(text, shape.separator):
             # Joined files repeat their header.
-            repeated = cells[0].strip().casefold() == header[0] and _names(cells) == names
+            repeated = names[0] in cells[0] and _names(cells) == names
             if line >= shape.first_line and not repeated and not cells[0].startswith("```"):
                 yield line, cells
 
@@ -154,11 +153,14 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """
     position, line = 0, 1
     while position < len(text):
-        end = text.find("\n", position)
-        end = len(text) if end < 0 else end
+        if (end := text.find("\n", position)) < 0:
+            end = len(text)
         row = text[position:end]
         first_line = line
-        if '"' in row:
+        before, mark, rest = row.partition('"')
+        if mark and rest and before.endswith(separator) and rest.find('"') == len(rest) - 1:
+            cells = [*before.split(separator)[:-1], rest[:-1]]  # The usual case, made quick.
+        elif mark:
             cells, end = _quoted_row(text, position, separator)
             line += text.count("\n", position, end)
         else:

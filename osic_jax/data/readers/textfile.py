@@ -16,11 +16,12 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
+_DECODER = json.JSONDecoder(strict=False)  # Takes a raw tab or line break inside a caption.
 _PEEK_BYTES = 1 << 16
 # What other code pages look like when read as Windows-1252: runs of accents, signs or capitals inside a
 # word, and bytes that it lacks.
 _NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f\xa0«»\u2013-\u201e…]{3,}|[a-z][À-ÖØ-ÞŠŽŒŸ]|[\ufffdƒ¤¦¨¬¯\xb8\u02c6\u02dc]"
+    r"[^\x00-\x7f\xa0«»\u2013\u2014\u2018\u2019“”„…]{3,}|[a-z][À-ÖØ-ÞŠŽŒŸ]|[\ufffdƒ¤¦¨¬¯\xb8\u02c6\u02dc]"
     r"|(?<=[A-Za-z])[¡-¬®-³¶¹-¿†‡‰\u201a\u201e\u2039\u203a](?=[a-z])|[ÂÃ][\xa0-¿]"
 )
 
@@ -56,7 +57,7 @@ def parse_json(
     text: str, path: Path, first_line: int = 1, hook: Callable[[dict[str, Any]], Any] | None = None
 ) -> Any:
     try:
-        return json.loads(text, object_hook=hook, strict=False)
+        return (json.JSONDecoder(object_hook=hook, strict=False) if hook else _DECODER).decode(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         if error.msg.startswith("Unterminated") or not text[error.pos :].strip():

@@ -83,9 +83,13 @@ def read(path: Path, options: DataOptions) -> Listing:
     return listing
 
 
+def _can_prepare() -> bool:
+    return all(map(importlib.util.find_spec, ("tensorflow", "importlib_resources")))
+
+
 def _prepare(data_dir: Path) -> None:
     instead = "If you have COCO already, pass its folder with --config.data.path=FOLDER."
-    if not all(map(importlib.util.find_spec, ("tensorflow", "importlib_resources"))):
+    if not _can_prepare():
         raise OsicError(
             f"{_NAME} is not in {data_dir} yet. Preparing it downloads {_DOWNLOAD} and needs an extra: run "
             f"`pip install -e '.[tfds]'` in the osic-jax folder, then this again.\n{instead}"

@@ -1,0 +1,54 @@
+"""Small data sets on disk."""
+
+import io
+import json
+import zlib
+
+import numpy as np
+from PIL import Image
+
+from osic_jax.data.dataset import DataOptions, open_dataset, read_records
+
+
+def picture(seed, format="JPEG"):
+    """Encoded noise, different for each seed."""
+    pixels = np.random.default_rng(zlib.crc32(str(seed).encode())).integers(0, 256, (24, 32, 3), np.uint8)
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, format)
+    return buffer.getvalue()
+
+
+def write(root, files, images=()):
+    """`files` maps paths to bytes, text or JSON values; `images` are paths to put a picture at."""
+    for name, content in {**{name: picture(name) for name in images}, **files}.items():
+        if not isinstance(content, bytes | str):
+            content = json.dumps(content)
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def opened(path, stored=None, **options):
+    return open_dataset(DataOptions(str(path), **options), stored)
+
+
+def captions(path, **options):
+    return {record.id: list(record.captions) for record in read_records(DataOptions(str(path), **options))}
+
+
+def ids(dataset):
+    return {split: [record.id for record in records] for split, records in dataset.splits.items()}
+
+
+def files_of(dataset, root):
+    """Each record's image, relative to `root`, by id."""
+    records = [record for records in dataset.splits.values() for record in records]
+    return {record.id: record.image.name.removeprefix(f"{root}/") for record in records}
+
+
+def coco_json(names):
+    return {
+        "info": {"description": "A sample"},
+        "images": [{"id": number, "file_name": name} for number, name in names.items()],
+        "annotations": [{"id": 900 + n, "image_id": n, "caption": f"Picture {n}."} for n in names],
+    }
