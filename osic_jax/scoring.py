@@ -1,7 +1,7 @@
 """Scores that can go in a paper: from raw captions, or from a results file and a data set."""
 
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -12,13 +12,16 @@ from jaxtyping import Float
 
 from osic_jax.console import say, warn
 from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.readers.coco import id_in_name
+from osic_jax.data.readers.textfile import read_text
 from osic_jax.data.records import Dataset, Record
 from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
 from osic_jax.metrics import official
 from osic_jax.metrics.java import JavaError
-from osic_jax.metrics.results_file import Result, read_results
+from osic_jax.metrics.results_file import Result, parse_results
 
+_Id = int | str
 _RESAMPLES = 2000
 _MOST_NAMED = 10
 
@@ -99,102 +102,124 @@ def score_results(
     `split` is a split's name or "all", and is inferred if None. The result says under "split" what was
     scored, and under "missing_images" how much of it was left out.
     """
-    results = read_results(path)
-    dataset = open_dataset(options)
-    captions = _match(results, list(chain.from_iterable(dataset.splits.values())), path, options.path)
-    names = _choose_splits(dataset, set(captions), split, options.path)
+    results = _read_results(path, options.encoding)
+    dataset, source = open_dataset(options), options.path
+    captions = _match(results, _records(dataset, dataset.splits), path, source)
+    names = _choose_splits(dataset, set(captions), split, source)
     label = "all" if len(names) == len(dataset.splits) and split in (None, "all") else "+".join(names)
-    expected = [record for name in names for record in dataset.splits[name]]
-    scope = options.path if label == "all" else f"the {label} split of {options.path}"
+    scope = source if label == "all" else f"the {label} split of {source}"
+    expected = _records(dataset, names)
 
     scored = [record for record in expected if record.id in captions]
     if not scored:
         raise OsicError(f"{path} has no caption for any image of {scope}. Check --split.")
-    missing = [record.id for record in expected if record.id not in captions]
-    if missing:
+    if missing := [record.id for record in expected if record.id not in captions]:
         share = f"{len(missing):,} of the {len(expected):,} images of {scope}"
         gap = f"{path} is missing {share}: {_some(missing)}."
         if not subset:
-            choose = " or choose one split with --split," if len(names) > 1 and split is None else ""
+            choose = " choose one split with --split," if len(names) > 1 and split is None else ""
             raise OsicError(f"{gap}\nCaption them,{choose} or pass --subset to score only the rest.")
         warn(f"{gap} These scores are for the other {len(scored):,} only.")
     if len(scored) < len(captions):
         warn(f"Left out {len(captions) - len(scored):,} results for images outside {scope}.")
     if dataset.split_is_ours and label != "all":
-        warn(f"{options.path} has no validation split of its own, so this uses training's seeded splits.")
-    if bare := [record.id for record in scored if not record.captions]:
-        raise OsicError(f"{options.path} has no reference caption for {_some(bare)}. Add one for each.")
-    scores = score_captions(
-        [captions[record.id] for record in scored], [record.captions for record in scored]
-    )
+        warn(f"{source} has no validation split, so the splits that it lacks are drawn as in training.")
+    if dataset.problems:
+        first = dataset.problems[0]
+        warn(
+            f"The references have problems ({len(dataset.problems):,}), which `osic check-data {source}` "
+            f"lists. The first is at {first.where}: {first.what}."
+        )
+    scores = score_captions([captions[r.id] for r in scored], [r.captions for r in scored])
     return scores | {"split": label, "missing_images": len(missing)}
 
 
-def _choose_splits(dataset: Dataset, ids: set[int | str], split: str | None, source: str) -> list[str]:
+def _read_results(path: Path, references_encoding: str) -> list[Result]:
+    try:
+        text = read_text(path)
+    except OsicError:
+        # Only as a last resort: results are usually UTF-8, whatever the references are.
+        text = read_text(path, references_encoding)
+    return parse_results(text, path)
+
+
+def _records(dataset: Dataset, splits: Iterable[str]) -> list[Record]:
+    """Each image once, even if it is in both val and test."""
+    return list({record.id: record for split in splits for record in dataset.splits[split]}.values())
+
+
+def _choose_splits(dataset: Dataset, ids: set[_Id], split: str | None, source: str) -> list[str]:
     if split == "all":
         return list(dataset.splits)
     if split is not None:
         if split not in dataset.splits:
             raise OsicError(
-                f"{source} has no {split} split. Pass --split {' or '.join(dataset.splits)} or all."
+                f"{source} has no {split} split. Pass --split {', '.join(dataset.splits)} or all."
             )
         return [split]
-    touched = [name for name, records in dataset.splits.items() if any(r.id in ids for r in records)]
-    # Of a split that we drew, only results from `eval` are likely to be meant. Any others lack images.
-    if dataset.split_is_ours and touched not in (["val"], ["test"]):
-        return list(dataset.splits)
-    return touched
+    members = {name: {record.id for record in records} for name, records in dataset.splits.items()}
+    holding = [name for name in members if ids <= members[name]]
+    # Where we drew the split, results that happen to be our train images simply lack the others.
+    if holding and not (dataset.split_is_ours and holding == ["train"]):
+        return [min(holding, key=lambda name: len(members[name]))]
+    return [name for name in members if dataset.split_is_ours or ids & members[name]]
 
 
-def _match(
-    results: Sequence[Result], records: Sequence[Record], path: Path, source: str
-) -> dict[int | str, str]:
+def _match(results: Sequence[Result], records: Sequence[Record], path: Path, source: str) -> dict[_Id, str]:
     """Each result's caption under the id of its record."""
-    find = _finder(records)
-    found = [(result, find(result.image_id)) for result in results]
-    captions = {ids[0]: result.caption for result, ids in found if len(ids) == 1}
-    counts = Counter(ids[0] for _, ids in found if len(ids) == 1)
+    names = [result.image_id for result in results]
+    matches = _by_id_or_name(names, records)
+    # For the whole file or not at all, since one image's number may be another's id.
+    if not all(matches) and all(by_stem := _by_stem(names, records)):
+        matches = by_stem
+    found = list(zip(names, matches, strict=True))
     faults = []
-    if unknown := [result.image_id for result, ids in found if not ids]:
+    if unknown := [name for name, ids in found if not ids]:
         faults.append(
-            f"{path} has unknown ids, which {source} lacks: {_some(unknown)}. "
-            f"Use the data set's ids or file names, such as {records[0].id}."
+            f"{path} has unknown ids, for which {source} has no captions: {_some(unknown)}. "
+            f"Use the data set's file names or its ids, such as {records[0].id}."
         )
-    if unclear := [(result.image_id, ids) for result, ids in found if len(ids) > 1]:
+    if unclear := {name: ids for name, ids in found if len(ids) > 1}:
         faults.append(
-            f"{path} has file names that fit several images: {_some(name for name, _ in unclear)}. "
-            f"Use the data set's ids: the first is one of {_some(unclear[0][1])}."
+            f"{path} has file names that fit several images: {_some(unclear)}. "
+            f"Use the data set's ids: the first is one of {_some(next(iter(unclear.values())))}."
         )
+    counts = Counter(ids[0] for ids in matches if len(ids) == 1)
     if repeated := [image_id for image_id, count in counts.items() if count > 1]:
         faults.append(f"{path} has duplicate ids: {_some(repeated)}. Keep one caption an image.")
     if faults:
         raise OsicError("\n".join(faults))
-    return captions
+    return {ids[0]: result.caption for ids, result in zip(matches, results, strict=True)}
 
 
-def _finder(records: Sequence[Record]) -> Callable[[str], list[int | str]]:
-    """Looks a result's id up as a record's id, else as its file name, else as that name less its suffix."""
-    by_id: defaultdict[str, list[int | str]] = defaultdict(list)
-    by_name: defaultdict[str, list[int | str]] = defaultdict(list)
-    by_stem: defaultdict[str, list[int | str]] = defaultdict(list)
-    for record in records:
-        name = _base_name(record.image.name)
-        by_id[_plain(str(record.id))].append(record.id)
-        by_name[name].append(record.id)
-        if isinstance(record.id, str):  # Beside numeric ids, a numeric stem could be another image's id.
-            by_stem[name.rpartition(".")[0]].append(record.id)
+def _by_id_or_name(names: Sequence[str], records: Sequence[Record]) -> list[list[_Id]]:
+    by_id = _index(records, lambda record: _plain(str(record.id)))
+    by_name = _index(records, _file_name)
 
-    def find(image_id: str) -> list[int | str]:
-        key = _plain(image_id)
-        parts = key.split("/")
+    def find(name: str) -> list[_Id]:
+        parts = name.split("/")
         # An id may be a path inside the data set, and the result a longer path to the same file.
-        tails = ["/".join(parts[start:]) for start in range(len(parts))]
-        places = [*((by_id, tail) for tail in tails), (by_name, parts[-1]), (by_stem, key)]
-        if key.isdecimal():
-            places.append((by_id, key.lstrip("0") or "0"))
-        return next((table[name] for table, name in places if name in table), [])
+        keys = ["/".join(parts[start:]) for start in range(len(parts))]
+        if name.isdecimal():
+            keys.append(name.lstrip("0") or "0")
+        return next((by_id[key] for key in keys if key in by_id), by_name.get(parts[-1], []))
 
-    return find
+    return [find(_plain(name)) for name in names]
+
+
+def _by_stem(names: Sequence[str], records: Sequence[Record]) -> list[list[_Id]]:
+    """Other toolkits name an image by its file name less the suffix, or by the COCO id in that name."""
+    by_stem = _index(records, lambda record: _file_name(record).rpartition(".")[0])
+    by_number = _index(records, lambda record: id_in_name(_file_name(record)))
+    by_stem |= {str(number): ids for number, ids in by_number.items() if number is not None}
+    return [by_stem.get(_plain(name), []) for name in names]
+
+
+def _index(records: Sequence[Record], key: Callable[[Record], Any]) -> dict[Any, list[_Id]]:
+    index: dict[Any, list[_Id]] = {}
+    for record in records:
+        index.setdefault(key(record), []).append(record.id)
+    return index
 
 
 def _plain(name: str) -> str:
@@ -202,11 +227,11 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/"))
 
 
-def _base_name(name: str) -> str:
-    return _plain(name).rpartition("/")[2]
+def _file_name(record: Record) -> str:
+    return _plain(record.image.name).rpartition("/")[2]
 
 
-def _some(ids: Iterable[int | str]) -> str:
-    names = list(dict.fromkeys(map(str, ids)))
+def _some(ids: Iterable[_Id]) -> str:
+    names = [name or '""' for name in dict.fromkeys(map(str, ids))]
     more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

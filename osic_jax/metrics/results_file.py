@@ -1,4 +1,4 @@
-"""Reads captions in COCO's results format, however an editor or a shell saved them."""
+"""COCO's results format: one caption an image."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from osic_jax.errors import OsicError
 
 _SHAPE = 'A results file is a JSON list such as [{"image_id": 42, "caption": "a dog runs"}].'
 _ID_KEYS = ("image_id", "image")  # `caption --json` writes the second.
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 class Result(NamedTuple):
@@ -17,17 +17,10 @@ class Result(NamedTuple):
     caption: str
 
 
-def read_results(path: Path) -> list[Result]:
-    """The entries in file order. JSON Lines is read too."""
+def parse_results(text: str, path: Path) -> list[Result]:
+    """The entries in order. JSON Lines is read too. `path` is for messages."""
     try:
-        values = _parse(_decode(path.read_bytes()))
-    except OSError as error:
-        raise OsicError(f"Cannot read the results file {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise OsicError(
-            f"{path}, line {line}: this is not {error.encoding} text. Save it as UTF-8."
-        ) from None
+        values = _parse(text)
     except json.JSONDecodeError as error:
         where = f"{path}, line {error.lineno}, column {error.colno}"
         raise OsicError(f"{where}: not valid JSON ({error.msg}). {_SHAPE}") from None
@@ -39,16 +32,11 @@ def read_results(path: Path) -> list[Result]:
     return [_result(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
 
 
-def _decode(data: bytes) -> str:
-    # Windows' default is not guessed: a wrong letter would silently change the score.
-    return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
-
-
 def _parse(text: str) -> list[Any]:
     decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
     values, end = [], 0
-    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        value, end = decoder.raw_decode(text, start)
+    while found := _NOT_SPACE.search(text, end):
+        value, end = decoder.raw_decode(text, found.start())
         values.append(value)
     return values
 

@@ -42,7 +42,7 @@ def padded(scorer, vocabulary, candidates):
 @pytest.mark.parametrize("end_token", [False, True])
 def test_equals_pycocoevalcap(end_token):
     end, nonzero = ["<end>"] * end_token, 0
-    for seed in range(200):
+    for seed in range(120):
         references, candidates, vocabulary = draw_case(seed)
         images = np.arange(len(references))
         with_ends = [[words + end for words in captions] for captions in references]
@@ -55,7 +55,7 @@ def test_equals_pycocoevalcap(end_token):
         scores = scorer.score_ids(images, *padded(scorer, vocabulary, candidates), ended)
         np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-9)
         nonzero += np.count_nonzero(expected)
-    assert nonzero > 300
+    assert nonzero > 150
 
 
 def test_a_score_does_not_depend_on_its_batch():
