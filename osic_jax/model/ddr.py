@@ -1,0 +1,78 @@
+"""Dual-dimensional refining: equations 3 to 5.
+
+The printed equations have no softmax; we apply one, since the text calls them self-attention.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from osic_jax.model.layers import Compute, FeedForward, Key, SelfAttention, dropout, layer_norm, linear, split
+
+# Untrained attention is nearly uniform, and the norm after it blows what little varies up to unit
+# size. A small first gain keeps that noise from drowning the input.
+_FIRST_GAIN = nnx.initializers.constant(0.1)
+
+
+class SpatialRefiner(nnx.Module):
+    """Equation 3 over tokens: multi-head attention, normalised along the token axis."""
+
+    def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
+        self.attention = SelfAttention(width, heads, compute, rngs)
+        self.norm = layer_norm(width, rngs, reduction_axes=-2, scale_init=_FIRST_GAIN)
+
+    def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
+        return x + dropout(self.norm(self.attention(x)), rate, key)
+
+
+class ChannelRefiner(nnx.Module):
+    """Equation 3 over channels: each one is a vector of T values that attends to the others."""
+
+    def __init__(self, width: int, compute: Compute, rngs: nnx.Rngs) -> None:
+        self.qkv = linear(width, 3 * width, compute, rngs)
+        self.norm = layer_norm(width, rngs, scale_init=_FIRST_GAIN)
+
+    def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
+        query, keys, values = jnp.split(self.qkv(x), 3, axis=-1)
+        scores = jnp.einsum("btq,btk->bqk", query * x.shape[1] ** -0.5, keys).astype(jnp.float32)
+        mixed = jnp.einsum("btk,bqk->btq", values, jax.nn.softmax(scores).astype(values.dtype))
+        return x + dropout(self.norm(mixed), rate, key)
+
+
+class DDR(nnx.Module):
+    """One refining layer in `mode` (spatial, channel, parallel or cascade), with its feed-forward block."""
+
+    def __init__(
+        self,
+        mode: str,
+        width: int,
+        heads: int,
+        hidden: int,
+        dropout: float = 0.0,
+        compute: Compute = Compute(),
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.mode, self.rate = mode, dropout
+        if mode != "channel":
+            self.spatial = SpatialRefiner(width, heads, compute, rngs)
+        if mode != "spatial":
+            self.channel = ChannelRefiner(width, compute, rngs)
+        self.mlp_norm = layer_norm(width, rngs)
+        self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
+
+    def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
+        first, second, third = split(key, 3)
+        match self.mode:
+            case "spatial":
+                x = self.spatial(x, self.rate, first)
+            case "channel":
+                x = self.channel(x, self.rate, second)
+            case "parallel":  # Equation 4.
+                x = self.spatial(x, self.rate, first) + self.channel(x, self.rate, second)
+            case "cascade":  # Equation 5.
+                x = self.channel(self.spatial(x, self.rate, first), self.rate, second)
+            case _:
+                raise ValueError(f"unknown DDR mode {self.mode!r}")
+        return x + dropout(self.mlp(self.mlp_norm(x)), self.rate, third)

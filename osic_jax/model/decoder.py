@@ -1,0 +1,143 @@
+"""A pre-norm Transformer decoder with sinusoidal positions and tied word embeddings.
+
+It departs from the usual code only in the work it skips:
+- The memory's keys and values are projected once an image. All of an image's captions, samples or
+  beams lie along the query axis, so the memory is never repeated.
+- In training an image's captions are packed end to end in one row.
+- The key/value cache is never reordered. Each beam reads its ancestors' entries through a mask.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from osic_jax.model.layers import (
+    Compute,
+    FeedForward,
+    Key,
+    SelfAttention,
+    attend,
+    dropout,
+    layer_norm,
+    linear,
+    split,
+    split_heads,
+)
+
+KeysValues = tuple[Float[Array, "B H K d"], Float[Array, "B H K d"]]
+
+
+def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape D"]:
+    angles = positions[..., None] * 10_000 ** (-jnp.arange(0, width, 2) / width)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, width: int, heads: int, hidden: int, rate: float, compute: Compute, rngs: nnx.Rngs) -> None:
+        self.heads, self.rate = heads, rate
+        self.self_norm = layer_norm(width, rngs)
+        self.self_attention = SelfAttention(width, heads, compute, rngs)
+        self.cross_norm = layer_norm(width, rngs)
+        self.cross_query = linear(width, width, compute, rngs)
+        self.cross_keys = linear(width, width, compute, rngs)
+        self.cross_values = linear(width, width, compute, rngs)
+        self.cross_out = linear(width, width, compute, rngs)
+        self.mlp_norm = layer_norm(width, rngs)
+        self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
+
+    def read(self, memory: Float[Array, "B T D"]) -> KeysValues:
+        keys, values = self.cross_keys(memory), self.cross_values(memory)
+        return split_heads(keys, self.heads), split_heads(values, self.heads)
+
+    def __call__(
+        self,
+        x: Float[Array, "B Q D"],
+        image: KeysValues,
+        mask: Bool[Array, "B 1 Q K"],
+        key: Key = None,
+        cache: KeysValues | None = None,
+        offset: Int[Array, ""] | int = 0,
+    ) -> tuple[Float[Array, "B Q D"], KeysValues]:
+        """With a `cache`, this call's keys and values are written into it at `offset`."""
+        first, second, third = split(key, 3)
+        query, keys, values = self.self_attention.project(self.self_norm(x))
+        if cache is not None:
+            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, offset, axis=2)
+            values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, offset, axis=2)
+        x += dropout(self.self_attention.out(attend(query, keys, values, mask=mask)), self.rate, first)
+        query = split_heads(self.cross_query(self.cross_norm(x)), self.heads)
+        x += dropout(self.cross_out(attend(query, *image)), self.rate, second)
+        return x + dropout(self.mlp(self.mlp_norm(x)), self.rate, third), (keys, values)
+
+
+class Decoder(nnx.Module):
+    def __init__(
+        self,
+        vocabulary_size: int,
+        width: int,
+        heads: int,
+        hidden: int,
+        layers: int,
+        dropout: float = 0.0,
+        compute: Compute = Compute(),
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.width, self.rate, self.compute = width, dropout, compute
+        self.words = nnx.Param(width**-0.5 * rngs.normal((vocabulary_size, width)))
+        self.word_bias = nnx.Param(jnp.zeros(vocabulary_size))
+        self.layers = nnx.List([DecoderLayer(width, heads, hidden, dropout, compute, rngs) for _ in range(layers)])
+        self.norm = layer_norm(width, rngs)
+
+    def read(self, memory: Float[Array, "B T D"]) -> list[KeysValues]:
+        """Each layer's cross-attention keys and values: all that decoding needs of an image."""
+        return [layer.read(memory) for layer in self.layers]
+
+    def _embed(self, tokens: Int[Array, "B Q"], positions: Int[Array, "..."]) -> Float[Array, "B Q D"]:
+        return jnp.take(self.words[...], tokens, axis=0) * self.width**0.5 + sinusoids(positions, self.width)
+
+    def _logits(self, x: Float[Array, "B Q D"]) -> Float[Array, "B Q V"]:
+        dtype = self.compute.dtype
+        logits = jnp.einsum("bqd,vd->bqv", self.norm(x).astype(dtype), self.words[...].astype(dtype))
+        return logits.astype(jnp.float32) + self.word_bias[...]
+
+    def __call__(
+        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key = None
+    ) -> Float[Array, "B P V"]:
+        """Teacher forcing over packed rows. `positions` starts again at 0 with each caption."""
+        index = jnp.arange(tokens.shape[1])
+        caption_start = index - positions
+        mask = (index <= index[:, None]) & (index >= caption_start[:, :, None])
+        first, *keys = split(key, 1 + len(self.layers))
+        x = dropout(self._embed(tokens, positions), self.rate, first)
+        for layer, layer_image, layer_key in zip(self.layers, image, keys, strict=True):
+            x, _ = layer(x, layer_image, mask[:, None], layer_key)
+        return self._logits(x)
+
+    def empty_cache(self, image: Sequence[KeysValues], slots: int) -> list[KeysValues]:
+        """Room for `slots` words an image: L * N."""
+        keys = image[0][0]
+        empty = jnp.zeros((*keys.shape[:2], slots, keys.shape[3]), keys.dtype)
+        return [(empty, empty) for _ in self.layers]
+
+    def step(
+        self,
+        image: Sequence[KeysValues],
+        cache: Sequence[KeysValues],
+        tokens: Int[Array, "B N"],
+        position: Int[Array, ""],
+        lineage: Int[Array, "B N L"],
+    ) -> tuple[Float[Array, "B N V"], list[KeysValues]]:
+        """One word for each of N rows. Row n's input at position l was given in row `lineage[b, n, l]`."""
+        batch, rows, length = lineage.shape
+        mask = (lineage[..., None] == jnp.arange(rows)) & (jnp.arange(length)[:, None] <= position)
+        mask = mask.reshape(batch, 1, rows, length * rows)
+        x = self._embed(tokens, position)
+        updated = []
+        for layer, layer_image, layer_cache in zip(self.layers, image, cache, strict=True):
+            x, layer_cache = layer(x, layer_image, mask, cache=layer_cache, offset=position * rows)
+            updated.append(layer_cache)
+        return self._logits(x), updated

@@ -1,0 +1,70 @@
+"""Dynamic multi-sight embedding: equations 1 and 2."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from osic_jax.model.layers import Compute, average_pool, fold, layer_norm, linear
+
+_REDUCTION = 16
+
+
+def _tokens(grid: Float[Array, "B h h c"]) -> Float[Array, "B T c"]:
+    return grid.reshape(len(grid), -1, grid.shape[-1])
+
+
+class DMSE(nnx.Module):
+    """Weighs the channels of all the sights by their salience for this image.
+
+    `sights` gives each one's side and channels. `merge` brings them to the last one's grid: "patch"
+    moves each patch into the channel axis, as Swin does, and "pool" averages it.
+    """
+
+    def __init__(
+        self,
+        sights: Sequence[tuple[int, int]],
+        width: int,
+        merge: str = "patch",
+        compute: Compute = Compute(),
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.merge, self.grid = merge, sights[-1][0]
+        inputs = [c * (side // self.grid) ** 2 if merge == "patch" else c for side, c in sights]
+        joined = len(sights) * width
+        self.embeds = nnx.List([linear(channels, width, compute, rngs) for channels in inputs])
+        self.embed_norms = nnx.List([layer_norm(width, rngs) for _ in sights])
+        self.squeeze = linear(joined, max(1, joined // _REDUCTION), compute, rngs)
+        self.excite = linear(max(1, joined // _REDUCTION), joined, compute, rngs)
+        self.norm = layer_norm(joined, rngs)
+        self.out = linear(joined, width, compute, rngs)
+
+    def join(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T 4*D"]:
+        """The paper's M."""
+        embedded = []
+        for x, embed, norm in zip(sights, self.embeds, self.embed_norms, strict=True):
+            x = fold(x, x.shape[1] // self.grid) if self.merge == "patch" else average_pool(x, self.grid)
+            embedded.append(norm(embed(_tokens(x))))
+        return jnp.concatenate(embedded, axis=-1)
+
+    def salience(self, m: Float[Array, "B T 4*D"]) -> Float[Array, "B 1 4*D"]:
+        """Equation 1."""
+        return jax.nn.sigmoid(self.excite(jax.nn.relu(self.squeeze(m.mean(1, keepdims=True)))))
+
+    def __call__(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T D"]:
+        """Equation 2, then a projection to the model's width."""
+        m = self.join(sights)
+        return self.out(self.norm(m * self.salience(m)) + m).astype(jnp.float32)
+
+
+class LastSight(nnx.Module):
+    """The paper's baseline in DMSE's place: the last sight alone, projected."""
+
+    def __init__(self, channels: int, width: int, compute: Compute, *, rngs: nnx.Rngs) -> None:
+        self.out = linear(channels, width, compute, rngs)
+
+    def __call__(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T D"]:
+        return self.out(_tokens(sights[-1])).astype(jnp.float32)

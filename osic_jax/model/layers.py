@@ -1,0 +1,153 @@
+"""Parts that the backbones, the refiner and the decoder share.
+
+Axes, everywhere: B images, T visual tokens, D model width, N captions an image, L words, P packed
+words, V vocabulary, H heads, d head width. A `key` of None means evaluation: no dropout.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt8, UInt32
+
+Key = PRNGKeyArray | None
+MASKED = -1e9  # Finite, so that a row with nothing to attend to gives no NaN.
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How to compute. None of it changes the parameters, so one checkpoint serves every setting."""
+
+    dtype: str = "float32"  # Of matrix products. Parameters, norms, softmax and residuals stay float32.
+    remat: bool = False  # Recompute each backbone block in the backward pass.
+
+
+def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> nnx.Linear:
+    init = nnx.initializers.xavier_uniform()
+    return nnx.Linear(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=init, rngs=rngs)
+
+
+def layer_norm(width: int, rngs: nnx.Rngs, epsilon: float = 1e-5, **options: Any) -> nnx.LayerNorm:
+    # The one-pass variance loses digits on pretrained activations, which have large means.
+    return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs, **options)
+
+
+def split(key: Key, count: int) -> Sequence[Key]:
+    return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def dropout(
+    x: Float[Array, "..."], rate: float, key: Key, shape: tuple[int, ...] | None = None
+) -> Float[Array, "..."]:
+    """Inverted dropout, with a mask of `shape` that broadcasts against `x`.
+
+    The mask is a keyed hash of each element's index. That fuses with its neighbours, where
+    `jax.random` spends twenty rounds and a buffer on every mask.
+    """
+    if key is None or rate == 0:
+        return x
+    shape = shape or x.shape
+    first, second = jax.random.key_data(key)[:2]
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    keep = _scramble(_scramble(index + first) ^ second) >= jnp.uint32(rate * 2**32)
+    return jnp.where(keep, x / (1 - rate), 0)
+
+
+def split_heads(x: Float[Array, "*B T D"], heads: int) -> Float[Array, "*B H T d"]:
+    return x.reshape(*x.shape[:-1], heads, -1).swapaxes(-2, -3)
+
+
+def attend(
+    query: Float[Array, "*B H Q d"],
+    keys: Float[Array, "*B H K d"],
+    values: Float[Array, "*B H K d"],
+    *,
+    bias: Float[Array, "*#B #H Q K"] | None = None,
+    mask: Bool[Array, "*#B #H Q K"] | None = None,
+) -> Float[Array, "*B Q D"]:
+    """Scaled dot-product attention, with the heads joined again."""
+    scores = jnp.einsum("...qd,...kd->...qk", query * query.shape[-1] ** -0.5, keys).astype(jnp.float32)
+    if bias is not None:
+        scores += bias
+    if mask is not None:
+        scores = jnp.where(mask, scores, MASKED)
+    out = jnp.einsum("...qk,...kd->...qd", jax.nn.softmax(scores).astype(values.dtype), values)
+    out = out.swapaxes(-2, -3)
+    return out.reshape(*out.shape[:-2], -1)
+
+
+class SelfAttention(nnx.Module):
+    def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.qkv = linear(width, 3 * width, compute, rngs)
+        self.out = linear(width, width, compute, rngs)
+
+    def project(self, x: Float[Array, "*B T D"]) -> list[Float[Array, "*B H T d"]]:
+        """Queries, keys and values."""
+        return [split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1)]
+
+    def __call__(
+        self,
+        x: Float[Array, "*B T D"],
+        *,
+        bias: Float[Array, "*#B #H T T"] | None = None,
+        mask: Bool[Array, "*#B #H T T"] | None = None,
+    ) -> Float[Array, "*B T D"]:
+        return self.out(attend(*self.project(x), bias=bias, mask=mask))
+
+
+def exact_gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+class FeedForward(nnx.Module):
+    def __init__(
+        self, width: int, hidden: int, activation: Callable[[Array], Array], compute: Compute, rngs: nnx.Rngs
+    ) -> None:
+        self.activation = activation
+        self.up = linear(width, hidden, compute, rngs)
+        self.down = linear(hidden, width, compute, rngs)
+
+    def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... D"]:
+        return self.down(self.activation(self.up(x)))
+
+
+def fold(x: Float[Array, "B h w c"], size: int) -> Float[Array, "B h/size w/size size*size*c"]:
+    """Moves each square patch into the channel axis, row by row."""
+    batch, height, width, _ = x.shape
+    x = x.reshape(batch, height // size, size, width // size, size, -1).swapaxes(2, 3)
+    return x.reshape(batch, height // size, width // size, -1)
+
+
+def average_pool(x: Float[Array, "B h w c"], grid: int) -> Float[Array, "B grid grid c"]:
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, grid, height // grid, grid, width // grid, channels).mean((2, 4))
+
+
+def standardise(images: UInt8[Array, "B S S 3"]) -> Float[Array, "B S S 3"]:
+    """Swin and DINOv2 were both trained with ImageNet's channel statistics."""
+    return (images / 255 - jnp.array(_IMAGENET_MEAN)) / jnp.array(_IMAGENET_STD)
+
+
+def run_block(block: nnx.Module, compute: Compute, *args: Any) -> Array:
+    """Calls a backbone block, rematerialised if asked."""
+    graph, state = nnx.split(block)
+
+    def call(state: nnx.State, *args: Any) -> Array:
+        return nnx.merge(graph, state)(*args)  # type: ignore[operator]
+
+    return (jax.checkpoint(call) if compute.remat else call)(state, *args)

@@ -1,0 +1,97 @@
+"""The whole captioner: image -> backbone -> sights -> DMSE -> DDR -> decoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, UInt8
+
+from osic_jax.model.ddr import DDR
+from osic_jax.model.decoder import Decoder, KeysValues
+from osic_jax.model.dinov2 import Dinov2, Dinov2Config
+from osic_jax.model.dmse import DMSE, LastSight
+from osic_jax.model.layers import Compute, Key, average_pool, dropout, layer_norm, split, standardise
+from osic_jax.model.swin import Swin, SwinConfig
+
+BackboneConfig = SwinConfig | Dinov2Config
+Sights = Sequence[Float[Array, "B h h c"]]
+
+# A family's name, as runs store it, with its config and its module.
+BACKBONES: dict[str, tuple[Any, Any]] = {"swin": (SwinConfig, Swin), "dinov2": (Dinov2Config, Dinov2)}
+
+
+def family_of(config: BackboneConfig) -> str:
+    return next(name for name, (kind, _) in BACKBONES.items() if isinstance(config, kind))
+
+
+def build_backbone(config: BackboneConfig, compute: Compute, rngs: nnx.Rngs) -> Swin | Dinov2:
+    return BACKBONES[family_of(config)][1](config, compute, rngs=rngs)
+
+
+@dataclass(frozen=True)
+class OSICConfig:
+    backbone: BackboneConfig
+    vocabulary_size: int
+    width: int = 512
+    heads: int = 8
+    hidden: int = 2048
+    dropout: float = 0.1
+    dmse: bool = True
+    merge: str = "patch"
+    ddr_mode: str = "cascade"
+    ddr_layers: int = 1
+    decoder_layers: int = 3
+
+    @property
+    def feature_shapes(self) -> list[tuple[int, int, int]]:
+        """The shapes of what `OSIC.features` returns for one image."""
+        sights = self.backbone.sights
+        sides = [sights[-1][0] if self.merge == "pool" else side for side, _ in sights]
+        return [(side, side, channels) for side, (_, channels) in zip(sides, sights, strict=True)]
+
+
+class OSIC(nnx.Module):
+    def __init__(self, config: OSICConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        sights, width = config.backbone.sights, config.width
+        shape = (width, config.heads, config.hidden)
+        self.backbone = build_backbone(config.backbone, compute, rngs)
+        self.embedding = (
+            DMSE(sights, width, config.merge, compute, rngs=rngs)
+            if config.dmse
+            else LastSight(sights[-1][1], width, compute, rngs=rngs)
+        )
+        self.refiners = nnx.List(
+            [DDR(config.ddr_mode, *shape, config.dropout, compute, rngs=rngs) for _ in range(config.ddr_layers)]
+        )
+        self.memory_norm = layer_norm(width, rngs)
+        self.decoder = Decoder(
+            config.vocabulary_size, *shape, config.decoder_layers, config.dropout, compute, rngs=rngs
+        )
+
+    def features(self, images: UInt8[Array, "B S S 3"]) -> list[Float[Array, "B h h c"]]:
+        """A frozen backbone's sights as the feature cache holds them: float16, and pooled if DMSE pools."""
+        sights = self.backbone(standardise(images))
+        limit = float(jnp.finfo(jnp.float16).max)
+        return [
+            jnp.clip(average_pool(sight, side), -limit, limit).astype(jnp.float16)
+            for sight, (side, _, _) in zip(sights, self.config.feature_shapes, strict=True)
+        ]
+
+    def encode(self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None) -> Float[Array, "B T D"]:
+        """The decoder's memory, from images or from their `features`."""
+        backbone_key, embedding_key, *keys = split(key, 2 + len(self.refiners))
+        if isinstance(inputs, Sequence):
+            sights = [sight.astype(jnp.float32) for sight in inputs]
+        else:
+            sights = self.backbone(standardise(inputs), backbone_key)
+        x = dropout(self.embedding(sights), self.config.dropout, embedding_key)
+        for refiner, refiner_key in zip(self.refiners, keys, strict=True):
+            x = refiner(x, refiner_key)
+        return self.memory_norm(x)
+
+    def read(self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None) -> list[KeysValues]:
+        """All the work that is done once an image, however many captions follow."""
+        return self.decoder.read(self.encode(inputs, key))

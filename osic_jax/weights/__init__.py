@@ -1,0 +1,77 @@
+"""Pretrained backbones, from the Hugging Face hub or a folder, without PyTorch."""
+
+import json
+import re
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which some files hold.
+import numpy as np
+import safetensors.numpy
+
+from osic_jax.errors import OsicError
+from osic_jax.model.layers import Compute
+from osic_jax.model.osic import BackboneConfig, build_backbone
+from osic_jax.model.parameters import Blueprint
+from osic_jax.weights import dinov2, swin
+from osic_jax.weights.tensors import Tensors
+
+# Each has `preset(name)`, `recognises(settings)` and `convert(settings, tensors)`.
+_FAMILIES = (swin, dinov2)
+_FILES = ("config.json", "model.safetensors")
+
+
+def architecture_named(name: str) -> BackboneConfig:
+    """The backbone that `name` describes, for training from random weights. Needs no network."""
+    for family in _FAMILIES:
+        if config := family.preset(name):
+            return config
+    raise OsicError(
+        f"model.backbone.name={name} names no architecture that can start from random weights. Use "
+        "swin_{tiny,small,base,large}_patch4_{window7_224,window12_384}, dinov2-{small,base,large} or swin_demo."
+    )
+
+
+def _locate(name: str) -> list[Path]:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if missing := [file for file in _FILES if not (folder / file).is_file()]:
+            raise OsicError(
+                f"The backbone folder {name} has no {' and no '.join(missing)}. It needs {' and '.join(_FILES)}, "
+                "as timm and transformers save them. Pickled weights (.bin, .pth) are never loaded."
+            )
+        return [folder / file for file in _FILES]
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise OsicError(
+            f"model.backbone.name={name} is neither a folder nor a hub id such as facebook/dinov2-small. "
+            "To start from random weights, add --config.model.backbone.pretrained=False."
+        )
+    import huggingface_hub
+
+    # The local copy comes first: compute nodes often have no network, and the hub may be slow to say so.
+    cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _FILES]
+    if all(isinstance(path, str) for path in cached):
+        return [Path(path) for path in cached]
+    try:
+        return [Path(huggingface_hub.hf_hub_download(name, file)) for file in _FILES]
+    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+        raise OsicError(
+            f"Could not get the backbone {name} from the Hugging Face hub ({type(error).__name__}), and no folder "
+            f"has that name.\nDownload {' and '.join(_FILES)} from https://huggingface.co/{name} into a folder, "
+            "and pass --config.model.backbone.name=FOLDER."
+        ) from error
+
+
+def load_pretrained(name: str) -> tuple[BackboneConfig, dict[str, np.ndarray]]:
+    """A backbone's architecture and weights. A missing, surplus or misshapen tensor is an error."""
+    settings_file, weights_file = _locate(name)
+    try:
+        settings = json.loads(settings_file.read_bytes())
+        family = next((f for f in _FAMILIES if isinstance(settings, dict) and f.recognises(settings)), None)
+        if family is None:
+            raise OsicError(f"{settings_file} describes neither a Swin (version 1) nor a DINOv2.")
+        tensors = Tensors(name, safetensors.numpy.load_file(weights_file))
+        config = family.convert(settings, tensors)
+    except (ValueError, KeyError, safetensors.SafetensorError) as error:
+        raise OsicError(f"The backbone files of {name} are damaged ({error!r}). Download them again.") from error
+    shapes = Blueprint(lambda rngs: build_backbone(config, Compute(), rngs)).shapes
+    return config, tensors.finish({key: shape.shape for key, shape in shapes.items()})
