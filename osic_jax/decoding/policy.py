@@ -1,0 +1,31 @@
+"""What beam search and sampling share: the step function, and the tokens that are never produced."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from osic_jax.tokens import END, UNKNOWN
+
+BANNED = -1e9  # Finite, so that zero times it is zero.
+
+# step(cache, tokens, position, lineage) -> (logits, cache). `tokens` are the inputs at `position`.
+# Row n's input at an earlier position l was given in row lineage[b, n, l], so no cache is ever reordered.
+Step = Callable[[Any, Int[Array, "B N"], Int[Array, ""], Int[Array, "B N L"]], tuple[Float[Array, "B N V"], Any]]
+
+
+class Decoded(NamedTuple):
+    tokens: Int[Array, "B N L"]  # Words, then END, then PAD. A caption of L words has no END.
+    log_probs: Float[Array, "B N"]
+
+
+def ban(logits: Float[Array, "*rows V"], position: Int[Array, "*#rows"] | int) -> Float[Array, "*rows V"]:
+    """Rules out the special tokens, except for END after the first word.
+
+    Whatever learns from decoded captions must score them through this too, or its gradient belongs to
+    another distribution than the one they came from.
+    """
+    token = jnp.arange(logits.shape[-1])
+    may_end = (token == END) & (jnp.asarray(position)[..., None] > 0)
+    return jnp.where((token > UNKNOWN) | may_end, logits, BANNED)
