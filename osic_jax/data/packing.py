@@ -1,0 +1,44 @@
+"""An image's captions, end to end in one row. Rows come in a few lengths, since each length compiles anew."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+
+from osic_jax.tokens import PAD, START
+
+
+class Packed(NamedTuple):
+    inputs: Int[ArrayLike, "*B P"]
+    positions: Int[ArrayLike, "*B P"]  # From 0 in each caption.
+    targets: Int[ArrayLike, "*B P"]
+    weights: Float[ArrayLike, "*B P"]  # Of each target in the loss; 0 in the padding.
+
+
+def pack(
+    captions: Int[np.ndarray, "B N L"], length: int, weights: Float[np.ndarray, "B N"] | None = None
+) -> Packed:
+    """`captions` holds the tokens to predict, padded with PAD. Each row must fit in `length`."""
+    image, caption, position = np.nonzero(captions != PAD)
+    column = np.arange(len(image)) - np.searchsorted(image, image)
+    inputs = np.where(position == 0, START, captions[image, caption, position - 1])
+    weight = np.ones(len(image)) if weights is None else weights[image, caption]
+
+    def rows(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
+        out: np.ndarray = np.zeros((len(captions), length), dtype)
+        out[image, column] = values
+        return out
+
+    return Packed(rows(inputs), rows(position), rows(captions[image, caption, position]), rows(weight, np.float32))
+
+
+def choose_buckets(row_lengths: Int[np.ndarray, "images"], batch_size: int, shares: Sequence[float]) -> list[int]:
+    """Lengths that hold the longest row of these shares of all batches, and one that holds any."""
+    # A batch's longest row is below the q-th quantile with probability q ** batch_size.
+    quantiles = np.quantile(row_lengths, [share ** (1 / batch_size) for share in (*shares, 1)])
+    return sorted({int(-(-quantile // 8) * 8) for quantile in quantiles})
+
+
+def bucket_for(length: int, buckets: Sequence[int]) -> int:
+    return next(bucket for bucket in buckets if bucket >= length)

@@ -1,0 +1,28 @@
+"""Puts a frozen backbone in front of the feature cache."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from osic_jax.data.feature_cache import CachedFeatures, FeatureCache, weights_digest
+from osic_jax.data.records import ImageSource
+from osic_jax.model.layers import Compute
+from osic_jax.model.osic import OSIC, OSICConfig
+from osic_jax.model.parameters import Blueprint, split_backbone
+
+
+def cached_features(
+    config: OSICConfig, compute: Compute, params: Mapping[str, Any], images: Sequence[ImageSource]
+) -> CachedFeatures | None:
+    """The features of `images`, extracted on one device if they are new. None if they don't fit the disk."""
+    weights = {name: np.asarray(value) for name, value in split_backbone(params)[0].items()}
+    identity = repr((weights_digest(weights), config.backbone, compute.dtype))
+    blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
+    on_device = jax.device_put(weights, jax.local_devices()[0])
+    extract = jax.jit(lambda params, pixels: blueprint.bind(params).features(pixels))
+    # A CPU is fastest while a batch's activations stay in its cache.
+    batch_size = 4 if jax.default_backend() == "cpu" else 32
+    cache = FeatureCache(identity, config.feature_shapes, config.backbone.image_size)
+    return cache.fill(images, lambda pixels: extract(on_device, pixels), batch_size)
