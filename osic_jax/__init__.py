@@ -1,1 +1,48 @@
-"""OSIC, the one-stage image captioner, in JAX and Flax."""
+"""OSIC, the one-stage image captioner, in JAX and Flax.
+
+The names in `__all__` are the public interface. Modules inside the package may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from osic_jax.captioner import Captioner
+    from osic_jax.config import load_config
+    from osic_jax.errors import OsicError
+    from osic_jax.evaluation import evaluate
+    from osic_jax.metrics.cider import CiderD
+    from osic_jax.model.ddr import DDR
+    from osic_jax.model.decoder import Decoder
+    from osic_jax.model.dinov2 import Dinov2, Dinov2Config
+    from osic_jax.model.dmse import DMSE
+    from osic_jax.model.osic import OSIC, OSICConfig
+    from osic_jax.model.swin import Swin, SwinConfig
+    from osic_jax.training.loop import train
+
+# Imported on first use, so that `osic --help` and loader workers don't wait for JAX.
+_HOMES = {
+    "captioner": ["Captioner"],
+    "config": ["load_config"],
+    "errors": ["OsicError"],
+    "evaluation": ["evaluate"],
+    "metrics.cider": ["CiderD"],
+    "model.ddr": ["DDR"],
+    "model.decoder": ["Decoder"],
+    "model.dinov2": ["Dinov2", "Dinov2Config"],
+    "model.dmse": ["DMSE"],
+    "model.osic": ["OSIC", "OSICConfig"],
+    "model.swin": ["Swin", "SwinConfig"],
+    "training.loop": ["train"],
+}
+__all__ = [
+    "DDR", "DMSE", "OSIC", "Captioner", "CiderD", "Decoder", "Dinov2", "Dinov2Config", "OSICConfig",
+    "OsicError", "Swin", "SwinConfig", "evaluate", "load_config", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

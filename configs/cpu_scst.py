@@ -1,0 +1,25 @@
+"""Self-critical training after cpu_xe, whose model and data it takes.
+
+    python main.py --config cpu_scst [--config.train.init_from=RUN]
+
+docs/results.md gives its time and its scores on Flickr8k.
+"""
+
+from ml_collections import ConfigDict
+
+from osic_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config()
+    config.train.objective = "scst"
+    config.train.init_from = "runs/cpu_xe"
+    config.train.epochs = 4
+    config.train.batch_size = 16
+    config.train.learning_rate = 1e-4
+    config.train.warmup_epochs = 0.1
+    config.train.schedule = "cosine"
+    config.train.validations_per_epoch = 4
+    config.train.expects_gpu = False
+    config.scst.sampler = "beam"
+    return config

@@ -1,0 +1,16 @@
+"""The paper's self-critical stage on Flickr30k. Its model and data are those of the flickr30k_xe run.
+
+    python main.py --config flickr30k_scst [--config.train.init_from=RUN]
+
+54,375 steps, on a GPU. We have not run it.
+"""
+
+from ml_collections import ConfigDict
+
+from osic_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("coco_scst")
+    config.train.init_from = "runs/flickr30k_xe"
+    return config

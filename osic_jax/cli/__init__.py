@@ -1,0 +1,88 @@
+"""The `osic` command: parsing and printing only. A command imports its work when it runs, so `--help` is quick."""
+
+import argparse
+import difflib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from osic_jax.cli import caption, check_data, coco_submission, config_keys, evaluate, score, train
+from osic_jax.errors import OsicError
+
+# Each module has `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "train": (train, "train a model, or resume its run (the default command)"),
+    "eval": (evaluate, "score a run's checkpoint on a split"),
+    "caption": (caption, "caption images and folders"),
+    "score": (score, "score a COCO-format results file"),
+    "check-data": (check_data, "describe a data set and list its problems"),
+    "coco-submission": (coco_submission, "write the zip for the COCO test server"),
+    "config-keys": (config_keys, "list every config key"),
+}
+_OVERRIDE = "--config."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OsicError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="osic",
+        description="Train, evaluate and run OSIC, the one-stage image captioner.",
+        epilog="To train: osic --config NAME_OR_FILE [--workdir DIR] [--config.KEY=VALUE ...]",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Both `--config.KEY=VALUE` and `--config.KEY VALUE`."""
+    rest, overrides = [], {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--":
+            rest += [argument, *remaining]
+        elif argument.startswith(_OVERRIDE):
+            key, equals, value = argument.removeprefix(_OVERRIDE).partition("=")
+            if not equals and (value := next(remaining, "--")).startswith("--"):
+                raise OsicError(f"{argument} needs a value: write {argument}=VALUE.")
+            overrides[key] = value
+        else:
+            rest.append(argument)
+    return rest, overrides
+
+
+def _run(arguments: Sequence[str]) -> int:
+    rest, overrides = _take_overrides(arguments or ["--help"])
+    if not rest or (rest[0].startswith("-") and rest[0] not in ("-h", "--help")):
+        rest.insert(0, "train")
+    elif not rest[0].startswith("-") and rest[0] not in COMMANDS:
+        close = difflib.get_close_matches(rest[0], COMMANDS, n=1) or COMMANDS
+        raise OsicError(f"There is no command {rest[0]}. Did you mean {' or '.join(close)}?")
+    args = _parser().parse_args(rest)
+    args.overrides = overrides
+    return args.run(args)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file name or a caption may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _run(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OsicError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from what was saved.", file=sys.stderr)
+        return 130

@@ -1,0 +1,30 @@
+"""`osic coco-submission`"""
+
+import argparse
+import functools
+from pathlib import Path
+
+from osic_jax.cli.options import add_decoding, decoding_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument("--data", required=True, type=Path, metavar="PATH", help="holds COCO's val2014 and test2014")
+    parser.add_argument("--out", required=True, type=Path, metavar="ZIP", help="the file to upload")
+    add_decoding(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from osic_jax.devices import keep_compiled_programs
+    from osic_jax.evaluation import caption_records, overridden
+    from osic_jax.runs.folder import RunFolder
+    from osic_jax.submission import write_submission
+
+    keep_compiled_programs()
+    folder = RunFolder(args.workdir)
+    # These images are seen once, so their features aren't worth the disk.
+    recipe = overridden(folder.recipe(), {"data.cache_features": False, **decoding_overrides(args)})
+    params = folder.checkpoints.weights(args.checkpoint).params
+    write_submission(args.data, args.out, functools.partial(caption_records, recipe, params))
+    print(args.out)
+    return 0

@@ -1,0 +1,21 @@
+"""`osic config-keys`"""
+
+import argparse
+
+from osic_jax.cli.options import refuse_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Prints a Markdown table."
+
+
+def run(args: argparse.Namespace) -> int:
+    from osic_jax.config import KEYS, Role
+
+    refuse_overrides(args)
+    print("| Key | Default | Meaning | May change on a resume |\n| --- | --- | --- | --- |")
+    for name, key in KEYS.items():
+        default = f"`{key.default}`" if key.default != "" else ""
+        choices = f" ({key.valid.text})" if key.valid and isinstance(key.default, str) else ""
+        print(f"| `{name}` | {default} | {key.meaning}{choices} | {'yes' if key.role is Role.FREE else ''} |")
+    return 0

@@ -1,0 +1,110 @@
+"""Scores a run's checkpoint on a split."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from osic_jax.config import KEYS, Role, Values, data_options_of, parse
+from osic_jax.console import say
+from osic_jax.data.check import usable
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.pipeline import Inputs, Pixels
+from osic_jax.data.records import Dataset, Record
+from osic_jax.data.text import tokenize
+from osic_jax.devices import Layout, describe_devices, explaining_out_of_memory
+from osic_jax.errors import OsicError
+from osic_jax.features import cached_features
+from osic_jax.files import write_json
+from osic_jax.generation import SearchOptions
+from osic_jax.metrics.statistics import caption_statistics
+from osic_jax.model.layers import Compute
+from osic_jax.runs.folder import FORMAT_VERSION, RunFolder
+from osic_jax.runs.recipe import Recipe
+from osic_jax.scoring import score_captions
+from osic_jax.split_decoder import SplitDecoder
+
+
+def overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    values = parse(overrides)
+    for name in values:
+        if not name.startswith(("data.", "decode.")) or KEYS[name].role is Role.SHAPE:
+            raise OsicError(f"{name} was settled in training. Here only data.* and decode.* keys can change.")
+    return dataclasses.replace(recipe, values=recipe.values | values)
+
+
+def caption_records(recipe: Recipe, params: Mapping[str, Any], records: Sequence[Record]) -> list[str]:
+    """In float32, whatever the run was trained in."""
+    values, layout = recipe.values, Layout()
+    images = [record.image for record in records]
+    say(f"Captioning {len(images):,} images on {describe_devices()}.")
+    with explaining_out_of_memory("Lower --config.decode.batch_size."):
+        inputs: Inputs | None = None
+        if values["model.backbone.frozen"] and values["data.cache_features"]:
+            inputs = cached_features(recipe.model, Compute(), params, images)
+        decoder = SplitDecoder(recipe.blueprint(), SearchOptions.of(values), values["decode.batch_size"], layout)
+        tokens = decoder(layout.put_state(params), inputs or Pixels(images, recipe.backbone.image_size), len(images))
+    return [" ".join(recipe.vocabulary.decode(row)) for row in tokens]
+
+
+def _open_data(run: RunFolder, values: Values, is_own: bool) -> Dataset:
+    options, stored = data_options_of(values), run.stored_split()
+    if is_own:
+        return open_dataset(options, stored)
+    # The run's split holds for its own data in a new place, and says nothing about other data.
+    dataset = open_dataset(options)
+    known = {id_ for ids in (stored or {}).values() for id_ in ids}
+    is_moved = any(record.id in known for records in dataset.splits.values() for record in records)
+    return open_dataset(options, stored) if is_moved else dataset
+
+
+def evaluate(
+    workdir: str | os.PathLike[str],
+    split: str | None = None,
+    checkpoint: str | int = "best",
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Captions and scores every image of `split`: by default "test", or "val" if there is none.
+
+    `checkpoint` is "best", "last" or a step. `overrides` may set data.* and decode.* keys. Writes
+    `eval/<split>/captions.json` and `scores.json` in the run's folder, and returns the latter's content.
+    """
+    run = RunFolder(workdir)
+    trained = run.recipe()
+    recipe = overridden(trained, overrides or {})
+    values = recipe.values
+    restored = run.checkpoints.weights(checkpoint)
+    is_own = values["data.path"] == trained.values["data.path"]
+    dataset = _open_data(run, values, is_own)
+    split = split or ("test" if "test" in dataset.splits else "val")
+    if split == "train" or split not in dataset.splits:
+        others = " or ".join(f"--split {name}" for name in dataset.splits if name != "train")
+        raise OsicError(f"{values['data.path']} has no {split} split to evaluate on. Use {others}.")
+    records = usable(dataset, data_options_of(values), (split,)).splits[split]
+    folder = run.path / "eval" / split
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise OsicError(f"Can't write to {folder}. Evaluate a copy of the run.")
+
+    captions = caption_records(recipe, restored.params, records)
+    # The captions are safe before scoring starts, and never lie beside the scores of other captions.
+    (folder / "scores.json").unlink(missing_ok=True)
+    results = [{"image_id": r.id, "caption": caption} for r, caption in zip(records, captions, strict=True)]
+    write_json(folder / "captions.json", results)
+
+    train = dataset.splits.get("train", [])
+    was_trained_on = is_own or len(train) == trained.data["train"]["images"]
+    seen = (tokenize(text) for record in train for text in record.captions) if was_trained_on else None
+    scores = {
+        **score_captions(captions, [record.captions for record in records]),
+        **caption_statistics([caption.split() for caption in captions], seen),
+        "data": values["data.path"],
+        "split": split,
+        "beam_size": values["decode.beam_size"],
+        "length_penalty": values["decode.length_penalty"],
+        "checkpoint": str(checkpoint),
+        "step": restored.step,
+        "format_version": FORMAT_VERSION,
+    }
+    write_json(folder / "scores.json", scores)
+    return scores

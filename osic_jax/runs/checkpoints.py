@@ -1,0 +1,176 @@
+"""A run's orbax checkpoints: the last two, and the best by validation CIDEr.
+
+`checkpoints/<step>/` has three items: `params` (the whole model, frozen or not), `optimiser` and `info`.
+Saving is synchronous and older checkpoints go only after it, so a failure never costs one that was whole.
+"""
+
+import contextlib
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from jaxtyping import Array, UInt32
+
+from osic_jax.console import warn
+from osic_jax.errors import OsicError
+
+_KEEP_LAST = 2
+_DISCARDED = "discarded"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    params: dict[str, np.ndarray]
+    optimiser: dict[str, Any]  # Empty unless it was asked for.
+    info: dict[str, Any]
+
+
+class _Damaged(OsicError):
+    pass
+
+
+@jax.jit
+def _sums_of_bits(arrays: list[Array]) -> list[UInt32[Array, ""]]:
+    return [jax.lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32) for array in arrays]
+
+
+def _checksum(tree: Mapping[str, Any]) -> int:
+    """Catches damage that still decompresses. A sum comes out the same however an array is sharded."""
+    arrays = jax.tree.leaves(dict(tree))
+    sums = iter(jax.device_get(_sums_of_bits([array for array in arrays if isinstance(array, jax.Array)])))
+    bits = [next(sums) if isinstance(a, jax.Array) else a.view(np.uint32).sum(dtype=np.uint32) for a in arrays]
+    return zlib.crc32(np.array(bits, "<u4").tobytes())
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """orbax logs the tracebacks of errors that it also raises, and that we explain."""
+    loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _read_item(folder: Path) -> dict[str, Any]:
+    # Through the handler, which unlike a Checkpointer doesn't wait for the other hosts.
+    handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder)
+    with _quietly():
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), handler.metadata(path).tree)
+        return handler.restore(path, ocp.args.PyTreeRestore(restore_args=as_numpy))
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()  # orbax fails on a relative path.
+
+    def steps(self) -> list[int]:
+        """orbax gives a folder its number only once it is whole."""
+        found = self._path.iterdir() if self._path.is_dir() else ()
+        return sorted(int(folder.name) for folder in found if folder.name.isdecimal())
+
+    def info(self, step: int) -> dict[str, Any]:
+        """Empty if it can't be read."""
+        try:
+            return dict(json.loads((self._path / str(step) / "info" / "metadata").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def best(self) -> int | None:
+        """Of equals the later wins, except that step 0, the weights a run started from, has to be beaten."""
+        scores = {step: cider for step in self.steps() if (cider := self.info(step).get("cider")) is not None}
+        return max(scores, key=lambda step: (scores[step], step == 0, step), default=None)
+
+    def save(self, step: int, params: Mapping[str, Any], optimiser: Mapping[str, Any], info: Mapping[str, Any]) -> None:
+        """Every host calls this."""
+        trees = {"params": dict(params), "optimiser": dict(optimiser)}
+        info = {**info, "checksums": {name: _checksum(tree) for name, tree in trees.items()}}
+        items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        try:
+            with _quietly(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+                checkpointer.save(self._path / str(step), ocp.args.Composite(**items, info=ocp.args.JsonSave(info)))
+        except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError.
+            self._sweep()
+            free = shutil.disk_usage(self._path.parent).free
+            raise OsicError(
+                f"Could not save step {step} in {self._path} ({free / 1e9:.2f} GB free): {str(error)[:200]}\n"
+                "Earlier checkpoints are whole. Make room or mend the permissions, and run the same command again."
+            ) from error
+        if jax.process_index() == 0:
+            self._sweep()
+            for old in set(self.steps()[:-_KEEP_LAST]) - {self.best()}:
+                # Renamed first, so that a kill leaves no half of a checkpoint under a number.
+                (self._path / str(old)).rename(self._path / f"{old}.{_DISCARDED}")
+            self._sweep()
+
+    def _sweep(self) -> None:
+        for folder in (*self._path.glob(f"*.{_DISCARDED}"), *self._path.glob("*.orbax-checkpoint-tmp*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _restore(self, step: int, with_optimiser: bool) -> Checkpoint:
+        """Into host memory, so that it doesn't matter which devices saved it."""
+        folder, info = self._path / str(step), self.info(step)
+        trees: dict[str, Any] = {"params": {}, "optimiser": {}}
+        try:
+            for name in ("params", "optimiser") if with_optimiser else ("params",):
+                trees[name] = _read_item(folder / name)
+                if _checksum(trees[name]) != info["checksums"][name]:
+                    raise ValueError(f"the checksum of its {name} is wrong")
+        except MemoryError:
+            raise
+        except Exception as error:  # Damage surfaces as almost any kind of error.
+            raise _Damaged(f"The checkpoint {folder} is damaged: {repr(error)[:160]}") from error
+        return Checkpoint(step, trees["params"], trees["optimiser"], info)
+
+    def _choose(self, which: str | int) -> int:
+        steps = self.steps()
+        if not steps:
+            raise OsicError(f"{self._path.parent} has no checkpoint yet.")
+        if which == "best" and (best := self.best()) is not None:
+            return best
+        if which == "best":
+            warn(f"No checkpoint has a validation score yet, so the last one is used (step {steps[-1]}).")
+        if which in ("best", "last"):
+            return steps[-1]
+        if str(which) not in map(str, steps):
+            raise OsicError(f"There is no checkpoint {which}. Choose best, last or one of {steps}.")
+        return int(which)
+
+    def weights(self, which: str | int = "best") -> Checkpoint:
+        """The parameters of `best`, `last` or a step. Safe while the run is still training."""
+        while True:
+            step = self._choose(which)
+            try:
+                return self._restore(step, with_optimiser=False)
+            except _Damaged as error:
+                if step in self.steps():  # Otherwise the trainer has just replaced it.
+                    raise OsicError(f"{error}\nThe run has checkpoints at steps {self.steps()}.") from error
+
+    def resume(self) -> Checkpoint:
+        """The latest checkpoint that is whole. Later, damaged ones are to be `set_aside`."""
+        for step in reversed(self.steps()):
+            try:
+                return self._restore(step, with_optimiser=True)
+            except _Damaged as error:
+                warn(f"{error}\nFalling back to the one before.")
+        raise OsicError(f"Every checkpoint in {self._path} is damaged. To start again, choose another --workdir.")
+
+    def set_aside(self, after: int) -> None:
+        """Frees the numbers of damaged checkpoints, and keeps their files for the user to judge."""
+        for step in self.steps():
+            if step > after:
+                taken = len(list(self._path.glob(f"{step}.damaged*")))
+                (self._path / str(step)).rename(self._path / f"{step}.damaged{taken or ''}")

@@ -1,0 +1,60 @@
+"""A run's `metrics.jsonl` and TensorBoard events."""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
+
+from osic_jax.files import write_text
+
+
+def read_metrics(workdir: Path) -> list[dict[str, Any]]:
+    """The whole lines of `metrics.jsonl`. A kill or a full disk may have torn the last one."""
+    path = workdir / "metrics.jsonl"
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines
+
+
+class MetricsLog:
+    """One line a step at most. Opening it drops the lines after `step`, which a resume will write again."""
+
+    def __init__(self, workdir: Path, step: int | None) -> None:
+        kept = [line for line in read_metrics(workdir) if step is not None and line["step"] <= step]
+        self._path = workdir / "metrics.jsonl"
+        write_text(self._path, "".join(json.dumps(line) + "\n" for line in kept))
+        # Events are written anew from the lines, so that the two agree. Not through SummaryWriter,
+        # whose background thread would hide a full disk and then hang.
+        events = workdir / "tensorboard"
+        shutil.rmtree(events, ignore_errors=True)
+        events.mkdir()
+        self._events = RecordWriter(str(events.absolute() / f"events.out.tfevents.{step or 0}"))
+        self._events.write(Event(file_version="brain.Event:2").SerializeToString())
+        for line in kept:
+            self._write_events(line)
+
+    def _write_events(self, line: Mapping[str, Any]) -> None:
+        for name, value in line.items():
+            if name not in ("step", "time") and value is not None:
+                event = Event(wall_time=line["time"], step=line["step"], summary=scalar(name, value))
+                self._events.write(event.SerializeToString())
+
+    def write(self, line: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in line.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps(finite) + "\n")
+        self._write_events(finite)
+        self._events.flush()
+
+    def close(self) -> None:
+        self._events.close()

@@ -1,0 +1,54 @@
+"""What a run is: its config, its backbone's architecture, its vocabulary, and a digest of its data."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from osic_jax.config import Values, defaults, flatten, nest, parse
+from osic_jax.data.vocabulary import Vocabulary
+from osic_jax.model.layers import Compute
+from osic_jax.model.osic import BACKBONES, OSIC, BackboneConfig, OSICConfig, family_of
+from osic_jax.model.parameters import Blueprint
+
+
+@dataclass(frozen=True)
+class Recipe:
+    values: Values
+    backbone: BackboneConfig  # Stored, so that a run opens without the hub or the weights' folder.
+    vocabulary: Vocabulary
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)  # By split: counts and digests.
+
+    @property
+    def model(self) -> OSICConfig:
+        values, backbone = self.values, self.backbone
+        if hasattr(backbone, "drop_path"):
+            backbone = dataclasses.replace(backbone, drop_path=values["model.backbone.drop_path"])
+        return OSICConfig(
+            backbone=backbone,
+            vocabulary_size=len(self.vocabulary),
+            width=values["model.width"],
+            heads=values["model.heads"],
+            hidden=values["model.hidden"],
+            dropout=values["model.dropout"],
+            dmse=values["model.dmse.enabled"],
+            merge=values["model.dmse.merge"],
+            ddr_mode=values["model.ddr.mode"],
+            ddr_layers=values["model.ddr.layers"],
+            decoder_layers=values["model.decoder.layers"],
+        )
+
+    def blueprint(self, compute: Compute = Compute()) -> Blueprint[OSIC]:
+        config = self.model
+        return Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the vocabulary, which has a file of its own."""
+        backbone = {"family": family_of(self.backbone), **dataclasses.asdict(self.backbone)}
+        return {"config": nest(self.values), "backbone": backbone, "data": self.data}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], vocabulary: Vocabulary) -> "Recipe":
+        fields = {name: tuple(v) if isinstance(v, list) else v for name, v in stored["backbone"].items()}
+        backbone = BACKBONES[fields.pop("family")][0](**fields)
+        # A key that is newer than the run takes its default, so a default must keep the old behaviour.
+        return cls(defaults() | parse(flatten(stored["config"])), backbone, vocabulary, stored["data"])

@@ -1,0 +1,110 @@
+"""The training state, and the update that both objectives end with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from osic_jax.config import Values
+from osic_jax.model.parameters import Params, split_backbone
+from osic_jax.training.schedule import Schedule
+
+_FIRST_LOSS_SCALE = 2.0**15
+_STEPS_BEFORE_DOUBLING = 2000
+_LOGGED = ("updates", "gradient_norm")
+
+
+class TrainState(NamedTuple):
+    params: Params  # Those that train: a frozen backbone is kept outside.
+    adam: dict[str, dict[str, Any]]  # For "head" and "backbone": count, mu and nu.
+    counters: dict[str, Array]
+    totals: dict[str, Float[Array, ""]]  # Sums since the last line of the log. They stay on the device till then.
+
+
+def zero_totals(metrics: Sequence[str]) -> dict[str, Any]:
+    return {name: np.float32(0) for name in (*metrics, *_LOGGED)}
+
+
+def _groups(params: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: group for name, group in zip(("backbone", "head"), split_backbone(params), strict=True) if group}
+
+
+def start_state(params: Params, metrics: Sequence[str], stored: Mapping[str, Any] | None = None) -> TrainState:
+    """A state for `params`, with whichever of its `adam`, `counters` and `totals` are `stored`."""
+    stored = stored or {}
+
+    def new_adam(group: Params) -> dict[str, Any]:
+        zeros = {name: np.zeros(value.shape, np.float32) for name, value in group.items()}
+        return {"count": np.int32(0), "mu": zeros, "nu": zeros}
+
+    def restore(name: str, fresh: dict[str, Any]) -> dict[str, Any]:
+        return {key: type(value)(stored.get(name, {}).get(key, value)) for key, value in fresh.items()}
+
+    adam = {name: stored.get("adam", {}).get(name) or new_adam(group) for name, group in _groups(params).items()}
+    counters: dict[str, Any] = dict.fromkeys(("step", "skipped", "skipped_in_a_row", "finite_in_a_row"), np.int32(0))
+    counters["loss_scale"] = np.float32(_FIRST_LOSS_SCALE)
+    return TrainState(params, adam, restore("counters", counters), restore("totals", zero_totals(metrics)))
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """AdamW with clipping. The rate follows from the step alone, so a restored state can't override it."""
+
+    schedule: Schedule
+    weight_decay: float
+    clip_norm: float
+    backbone_rate_scale: float
+    max_skipped_steps: int
+    scales_loss: bool  # Keeps float16 gradients from underflowing.
+
+    @classmethod
+    def of(cls, values: Values, schedule: Schedule, dtype: str) -> "Optimiser":
+        names = ("weight_decay", "clip_norm", "backbone_rate_scale", "max_skipped_steps")
+        return cls(schedule, **{name: values[f"train.{name}"] for name in names}, scales_loss=dtype == "float16")
+
+    def loss_scale(self, state: TrainState) -> Float[Array, ""] | float:
+        return state.counters["loss_scale"] if self.scales_loss else 1.0
+
+    def _adamw(self, params: Params, gradients: Params, adam: dict[str, Any], rate: Array) -> tuple[Params, Any]:
+        updates, moments = optax.scale_by_adam().update(gradients, optax.ScaleByAdamState(**adam))
+        matrices = {name: name.endswith((".kernel", ".words")) for name in params}
+        rest = optax.chain(optax.add_decayed_weights(self.weight_decay, matrices), optax.scale(-rate))
+        updates, _ = rest.update(updates, rest.init(params), params)
+        return optax.apply_updates(params, updates), moments._asdict()  # type: ignore[return-value]
+
+    def update(self, state: TrainState, gradients: Params, metrics: Mapping[str, Array]) -> TrainState:
+        """`gradients` are those of the loss times `loss_scale`. If anything is not finite, nothing is learnt."""
+        counters = state.counters
+        norm = optax.tree.norm(gradients) / self.loss_scale(state)
+        clip = self.clip_norm / jnp.maximum(norm, self.clip_norm) if self.clip_norm else 1
+        gradients = optax.tree.scale(clip / self.loss_scale(state), gradients)
+
+        params, adam = {}, {}
+        rate = self.schedule.learning_rate(counters["step"])
+        for name, group in _groups(state.params).items():
+            group_rate = rate * (self.backbone_rate_scale if name == "backbone" else 1)
+            updated, adam[name] = self._adamw(group, _groups(gradients)[name], state.adam[name], group_rate)
+            params.update(updated)
+        added = {**metrics, "updates": 1, "gradient_norm": norm}
+        totals = {name: total + added[name] for name, total in state.totals.items()}
+
+        # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
+        good = jnp.isfinite(norm + metrics["loss"]) & (counters["skipped_in_a_row"] < self.max_skipped_steps)
+        params, adam, totals = jax.tree.map(
+            lambda new, old: jnp.where(good, new, old), (params, adam, totals), (state.params, state.adam, state.totals)
+        )
+        finite_in_a_row = jnp.where(good, counters["finite_in_a_row"] + 1, 0)
+        growth = jnp.where(good, jnp.where(finite_in_a_row % _STEPS_BEFORE_DOUBLING == 0, 2, 1), 0.5)
+        counters = {
+            "step": counters["step"] + 1,
+            "skipped": counters["skipped"] + ~good,
+            "skipped_in_a_row": jnp.where(good, 0, counters["skipped_in_a_row"] + 1),
+            "finite_in_a_row": finite_in_a_row,
+            "loss_scale": jnp.maximum(counters["loss_scale"] * (growth if self.scales_loss else 1), 1),
+        }
+        return TrainState(params, adam, counters, totals)

@@ -1,0 +1,35 @@
+"""Turns SIGTERM and Ctrl-C into a request that the loop answers between steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+
+class Interrupted(SystemExit):
+    """Training was told to stop, and has saved. The exit code is the shell's usual one for the signal."""
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0
+
+
+@contextlib.contextmanager
+def listening_for_stop() -> Iterator[StopRequest]:
+    request = StopRequest()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if request.signal and number == signal.SIGINT:  # A second Ctrl-C means now.
+            raise KeyboardInterrupt
+        request.signal = number
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
