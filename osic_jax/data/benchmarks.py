@@ -58,12 +58,7 @@ def split_note(dataset: Dataset) -> str | None:
         if sizes == benchmark.sizes and not dataset.split_is_ours:
             return None
         here, paper = (" / ".join(f"{size:,}" for size in triple) for triple in (sizes, benchmark.sizes))
-        differing = [split for split, a, b in zip(SPLITS, sizes, benchmark.sizes, strict=True) if a != b]
-        cause = (
-            "its split is drawn at random"
-            if dataset.split_is_ours
-            else f"it differs in {' and '.join(differing)}"
-        )
+        cause = "its split is drawn at random" if dataset.split_is_ours else "its split sizes differ"
         return (
             f"This looks like {benchmark.name}, but {cause}: train / val / test have {here} images here and "
             f"{paper} in the paper. To compare with the paper, use {benchmark.mend}."

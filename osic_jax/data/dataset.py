@@ -145,6 +145,12 @@ def _read(options: DataOptions) -> _Contents:
     if not contents.entries:
         first = "".join(f"\n{problem.where}: {problem.what}" for problem in contents.problems[:3])
         raise OsicError(f"{contents.files[0]} holds no image with a caption.{first}")
+    sample = [caption for entry in contents.entries[:200] for caption in entry.captions]
+    if not any(map(str.isalpha, "".join(sample))):
+        raise OsicError(
+            f"{contents.entries[0].where}: {sample[0][:60]!r} and those after it have no words. Are these "
+            "labels or boxes, not captions? In a table, choose with --config.data.caption_column=NAME."
+        )
     return contents
 
 

@@ -50,6 +50,7 @@ def test_flickr8k_as_unzipped(tmp_path, entry):
         'image,caption\n1.jpg,A dog runs .\n2.jpg,"A cat , asleep"\n',
         "1.jpg#0\tA dog runs .\n2.jpg#0\tA cat , asleep\n",
         "1.jpg#0 A dog runs .\n2.jpg#0 A cat , asleep\n",
+        "1.jpg A dog runs .\n2.jpg A cat , asleep\n",
         "image_name|caption_number|caption_text\n1.jpg|0|A dog runs .\n2.jpg|0|A cat , asleep\n",
         "image_name| comment_number| comment\n1.jpg| 4   A dog runs .\n2.jpg| 0| A cat , asleep\n",
         'image_name,comment_number,comment\n1.jpg,4   A dog runs .,\n2.jpg,0,"A cat , asleep"\n',
@@ -161,6 +162,20 @@ GROUPED = {"a.jpg": ["A\u2028dog", "犬"], "b.jpg": ["A cat"]}
 )
 def test_shapes_of_json(tmp_path, content):
     assert captions(write(tmp_path, {"metadata.jsonl": content})) == GROUPED
+
+
+def test_json_keyed_by_id(tmp_path):
+    write(tmp_path, {"refs.json": {"139": ["A dog", "A pup"], "285": "A cat"}})
+    assert captions(tmp_path / "refs.json") == {139: ["A dog", "A pup"], 285: ["A cat"]}
+
+
+def test_results_and_boxes_are_not_taken_for_captions(tmp_path):
+    write(
+        tmp_path, {"a.txt": "A dog", "results.json": [{"image_id": "a.jpg", "caption": "a cat"}]}, ["a.jpg"]
+    )
+    assert captions(tmp_path) == {"a.jpg": ["A dog"]}
+    with pytest.raises(OsicError, match="labels or boxes"):
+        opened(write(tmp_path, {"a.txt": "0 0.5 0.5 0.1 0.1"}))
 
 
 def test_hugging_face_folders_may_reuse_a_file_name(tmp_path):

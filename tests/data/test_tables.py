@@ -27,6 +27,9 @@ SAME = {
     "cr": PLAIN.replace("\n", "\r"),
     "title": "Image captions, version 2\nExported by,me\n\n" + PLAIN,
     "title that names an image": "cover,cover.jpg\n" + PLAIN,
+    "title like a header": "Image,Caption,exported in 2024\n"
+    + table([("file", "by", "text")], lambda n, t: (n, "me", t)),
+    "markdown": "| image | caption |\n|---|:--|\n" + "".join(f"| {name} | {text} |\n" for name, text in ROWS),
     "sep line": "sep=;\n" + table([("image", "caption")], lambda n, t: (n, t), delimiter=";"),
     "empty rows": PLAIN.replace("\n", "\n\n,\n  \n"),
     "joined files": PLAIN.replace("b.jpg", "\ufeffimage,caption\nb.jpg"),
@@ -144,6 +147,11 @@ def test_faulty_rows_are_named_by_line(tmp_path):
         ("7", "4 fields for "),
         ("5", "b.jpg has no "),
     ]
+
+
+def test_an_empty_caption_in_the_first_row_of_a_table_with_no_header(tmp_path):
+    problems = opened(write(tmp_path, {"t.tsv": "a.jpg\t\nb.jpg\tA cat\n"})).problems
+    assert (problems[0].where[-7:], problems[0].what) == ("t.tsv:1", "empty caption for a.jpg")
 
 
 def test_an_unknown_split_is_not_taken_for_train(tmp_path):

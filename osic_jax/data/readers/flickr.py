@@ -9,12 +9,11 @@ from osic_jax.data.readers.listing import Listing
 from osic_jax.data.readers.table import read_table
 from osic_jax.data.readers.textfile import read_text
 
-_KEY = re.compile(rf"^([^\t\n,;|#]+{IMAGE_ENDING}(?<=\d))(?:\t| +(?![\t,;| ]))", re.MULTILINE)
+_KEY = re.compile(rf"^([^\s,;|#]+{IMAGE_ENDING})(?:(?<=\d)\t| +(?![\s,;|]))", re.MULTILINE)
 
 
 def detect(head: str, tail: str, options: DataOptions) -> int:
-    keys = [key for key in _KEY.findall(head) if "#" in key]
-    return 2 if 2 * len(keys) > sum(bool(line.strip()) for line in head.split("\n")) else 0
+    return 2 if 2 * len(_KEY.findall(head)) > sum(bool(line.strip()) for line in head.split("\n")) else 0
 
 
 def read(path: Path, options: DataOptions) -> Listing:

@@ -34,6 +34,8 @@ def detect(head: str, tail: str, options: DataOptions) -> int:
     keys = list(dict.fromkeys(_KEY.findall(head)))
     if "bbox" in tail and "category_id" in tail:  # COCO's detection files, which are huge.
         return 0
+    if set(keys) == {"image_id", "caption"}:  # More likely a model's results than references.
+        return 1
     if is_header(keys, options) or re.search(rf'{IMAGE_ENDING}"\s*:\s*[\["]', head):
         return 2
     return 1 if re.search(rf'{IMAGE_ENDING}"', head) else 0
@@ -65,12 +67,20 @@ def _lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             yield f"{file}:{number}", parse_json(line, path, number)
 
 
+def _is_keyed_by_image(sample: dict[str, Any], options: DataOptions) -> bool:
+    if any(map(names_an_image, sample)):
+        return True
+    firsts = [item[0] if isinstance(item, list) and item else item for item in sample.values()]
+    all_text = all(isinstance(item, str) and not names_an_image(item) for item in firsts)
+    return all_text and not is_header(list(sample), options)
+
+
 def _rows_of(value: Any, path: Path, options: DataOptions) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list):
         lists = {"": value}
     elif not isinstance(value, dict):
         raise OsicError(f'{path} should hold a list such as [{{"image": "a.jpg", "caption": "A dog."}}].')
-    elif any(map(names_an_image, itertools.islice(value, SAMPLE_ROWS))):
+    elif _is_keyed_by_image(dict(itertools.islice(value.items(), SAMPLE_ROWS)), options):
         for name, item in value.items():
             row = item if isinstance(item, dict) else {"caption": item}
             yield f"{path}, {name!r}", {**row, "image": name}

@@ -23,6 +23,7 @@ from osic_jax.data.readers.textfile import read_text
 from osic_jax.errors import OsicError
 
 _SEPARATORS = "\t,;|"
+_RULE = re.compile(r"```\w*|[-=: ]{3,}")  # From a table that was copied out of Markdown.
 _NUMBER_THEN_CAPTION = re.compile(r"^\s*\d+\s+(\S.*)")
 
 
@@ -55,7 +56,7 @@ def read_table(text: str, path: Path, options: DataOptions) -> Listing:
         for line, cells in _rows(text, shape.separator):
             # Joined files repeat their header.
             repeated = names[0] in cells[0] and _names(cells) == names
-            if line >= shape.first_line and not repeated and not cells[0].startswith("```"):
+            if line >= shape.first_line and not repeated and not _RULE.fullmatch("".join(cells)):
                 yield line, cells
 
     sample = [dict(zip(names, cells, strict=False)) for _, cells in itertools.islice(body(), SAMPLE_ROWS)]
@@ -117,23 +118,24 @@ def _find_shape(head: str, options: DataOptions) -> _Shape | None:
         # A title may mention an image too, so a header a few rows further down still counts.
         limit = data[:3][-1][0] if data else len(head)
         headers = [
-            (line, cells)
-            for line, cells in rows
+            (below in data, len(cells), -line, cells)
+            for (line, cells), below in itertools.zip_longest(rows, rows[1:])
             if line <= limit and is_header(cells, options) and not any(map(names_an_image, cells))
         ]
         if headers:
-            line, cells = max(headers, key=lambda header: (len(header[1]), -header[0]))
-            return _Shape(separator, _names(cells), line + 1)
+            *_, minus_line, cells = max(headers)  # Right above data, then the widest, then the first.
+            return _Shape(separator, _names(cells), 1 - minus_line)
         if data and (best is None or len(data) > best[0]):
             widths = [len(cells) for _, cells in data]
-            above = [cells for line, cells in rows if line < data[0][0]]
+            start = next(line for line, cells in rows if any(map(names_an_image, cells)))
+            above = [cells for line, cells in rows if line < start]
             if above and len(above[-1]) >= min(widths):
                 names = _names(above[-1])
             else:
                 # Tabs and bars are rare in a caption, so after them a longer row has more columns.
                 width = max(sorted(set(widths)), key=widths.count) if separator in "\t|" else min(widths)
                 names = [str(number + 1) for number in range(width)]
-            best = len(data), _Shape(separator, names, data[0][0])
+            best = len(data), _Shape(separator, names, start)
     return best[1] if best else None
 
 
