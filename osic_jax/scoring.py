@@ -75,7 +75,8 @@ def _tokenize(captions: Sequence[str], references: Sequence[str]) -> tuple[str, 
 
 def _letters(text: str) -> int:
     """How many letters and marks there are from Greek on, less the selectors that follow emoji."""
-    return sum(c > "\u036f" and c != "\ufe0f" and unicodedata.category(c)[0] in "LM" for c in text.lower())
+    composed = unicodedata.normalize("NFC", text.lower())
+    return sum(c > "\u036f" and c != "\ufe0f" and unicodedata.category(c)[0] in "LM" for c in composed)
 
 
 def _meteor(candidates: Sequence[str], truths: Sequence[Sequence[str]]) -> float | None:

@@ -54,12 +54,12 @@ _LOOK_AHEAD = 200  # Bounds the quadratic cost of trying every rule at every pos
 
 
 def tokenize(caption: str) -> list[str]:
-    """Lower-cased words without punctuation. Joined with spaces, they tokenize to themselves."""
+    """Lower-cased, composed words without punctuation. Joined with spaces, they tokenize to themselves."""
     if ". " in caption:
         caption = _SENTENCE_AFTER_LETTER.sub(r"\1", caption)
         caption = _SPACED_NUMBER.sub("\\1\0", caption)  # "no. 5" keeps its stop, so lex it as one chunk.
     words: list[str] = []
-    for chunk in caption.lower().split():
+    for chunk in unicodedata.normalize("NFC", caption.lower()).split():
         if chunk.isalpha() and chunk not in _FUSED:
             words.append(chunk)
         else:
@@ -74,7 +74,7 @@ def _split(chunk: str) -> tuple[str, ...]:
     """The words of a run of lower-case text without spaces."""
     text = _ENTITY.sub(lambda match: _ENTITIES[match[1]], chunk).translate(_SPELLINGS)
     words: list[str] = []
-    for part in text.split():
+    for part in unicodedata.normalize("NFC", text).split():  # A soft hyphen may have kept marks apart.
         start = 0
         while start < len(part):
             token = _next_token(part, start)

@@ -4,6 +4,7 @@ Its Python scorers are called as they are. Its two jars are driven from here, be
 site-packages, shift captions after a stray line break, depend on the locale and can wait for ever.
 """
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,8 +24,8 @@ METEOR_PATIENCE = 180.0
 
 
 def one_line(caption: str) -> str:
-    """Turns what the jars read as separators, which is every kind of line break and `|||`, into spaces."""
-    return " ".join(caption.splitlines()).replace("|||", " ")
+    """Composes accents, and turns what the jars read as separators (line breaks and `|||`) into spaces."""
+    return " ".join(unicodedata.normalize("NFC", caption).splitlines()).replace("|||", " ")
 
 
 def ptb_tokenize(captions: Sequence[str]) -> list[str]:

@@ -23,7 +23,9 @@ def parse_results(text: str, path: Path) -> list[Result]:
         values = _parse(text)
     except json.JSONDecodeError as error:
         where = f"{path}, line {error.lineno}, column {error.colno}"
-        raise OsicError(f"{where}: not valid JSON ({error.msg}). {_SHAPE}") from None
+        near = text[max(0, error.pos - 20) : error.pos + 20]
+        rules = "JSON takes double quotes, no comments and no comma after the last item."
+        raise OsicError(f"{where}: not valid JSON near {near!r} ({error.msg}).\n{rules} {_SHAPE}") from None
     except (ValueError, RecursionError) as error:
         raise OsicError(f"{path}: {error}. {_SHAPE}") from None
     entries = values[0] if len(values) == 1 and isinstance(values[0], list) else values

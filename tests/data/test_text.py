@@ -51,11 +51,13 @@ def test_the_expected_words_are_those_of_stanfords_tokenizer():
         "می\u200cخواهم",  # noqa: RUF001
         "မြန်မာ ខ្មែរ ಕನ್ನಡ",
         "𠮷野家の犬",
-        unicodedata.normalize("NFD", "con chó chạy trên cỏ"),
+        "con chó chạy trên cỏ",
+        "개가 달린다",
     ],
 )
 def test_every_script_keeps_its_letters_and_marks(words):
     assert tokenize(f'"{words.upper()}", {words}.') == words.split() * 2
+    assert tokenize(unicodedata.normalize("NFD", words)) == words.split()
 
 
 def test_tokens_tokenize_to_themselves():

@@ -71,7 +71,7 @@ def test_equals_pycocoevalcap_whatever_the_locale_and_the_line_breaks(tmp_path, 
     # Turkish has a decimal comma, and lower-cases I to another letter.
     monkeypatch.setenv("_JAVA_OPTIONS", "-Duser.language=tr -Duser.country=TR -Dfile.encoding=US-ASCII")
     breaks = ["\r", "\r\n", "\n", "\u2028", "\u2029", "\x85", "\x0b", "\x0c", " ||| "]
-    captions = [caption.replace(" ", breaks[-i], 1) for i, caption in enumerate(CAPTIONS, 1)]
+    captions = [c.replace(" ", breaks[-i], 1).replace("é", "e\u0301") for i, c in enumerate(CAPTIONS, 1)]
     references = [[text.replace(" ", breaks.pop() if breaks else " ", 1) for text in ts] for ts in REFERENCES]
     beside_the_jar = jar.parent.stat().st_mtime_ns
     scores = score_captions(captions, references)
