@@ -61,9 +61,7 @@ def time_batches(scorer: CiderD, references: list[list[Words]], size: int) -> di
     for _ in range(21):
         images = rng.integers(len(references), size=size // SAMPLES).repeat(SAMPLES)
         others = rng.integers(len(references), size=size)
-        candidates = [
-            near_miss(references[i], references[j][0], rng) for i, j in zip(images, others, strict=True)
-        ]
+        candidates = [near_miss(references[i], references[j][0], rng) for i, j in zip(images, others, strict=True)]
         lengths, ended = np.array([len(words) for words in candidates]), np.ones(size, bool)
         ids = np.zeros((size, WIDTH), np.int64)
         ids[np.arange(WIDTH) < lengths[:, None]] = scorer.word_ids([w for words in candidates for w in words])

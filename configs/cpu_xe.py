@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.model.heads = 4
     config.model.hidden = 512
     config.model.decoder.layers = 2
-    config.train.epochs = 10
+    config.train.epochs = 7
     config.train.batch_size = 16
     config.train.learning_rate = 1.5e-3
     config.train.warmup_epochs = 0.5

@@ -1,6 +1,7 @@
 """The devices and hosts that a job runs on, and how arrays are laid out over them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +12,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from osic_jax.errors import OsicError
-from osic_jax.files import cache_dir
 
-_SMALLEST_SHARDED = 2**12  # Gathering a smaller array costs more than keeping it whole.
+_SMALLEST_SHARDED = 256  # Gathering a smaller array costs more than keeping it whole.
 
 
 def join_cluster(coordinator: str, processes: int, process_id: int) -> None:
@@ -34,14 +34,17 @@ def join_cluster(coordinator: str, processes: int, process_id: int) -> None:
         jax.distributed.initialize(coordinator or None, cluster_detection_method="slurm")
 
 
-def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
-    folder = cache_dir() / "compiled"
-    with contextlib.suppress(OSError):  # Without a cache, starting is only slower.
-        folder.mkdir(parents=True, exist_ok=True)
-        if not jax.config.jax_compilation_cache_dir and os.access(folder, os.W_OK):  # type: ignore[attr-defined]
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+@functools.cache
+def training_compiler_options() -> dict[str, str] | None:
+    """On a CPU, keeps XLA from handing fusions to YNNPACK, which costs a training step a fifth of its speed."""
+    if jax.default_backend() != "cpu":
+        return None
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except (jax.errors.JaxRuntimeError, ValueError):  # The option is experimental, and may go.
+        return None
+    return options
 
 
 def describe_devices() -> str:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from osic_jax.config import KEYS, Role, Values, data_options_of, parse
+from osic_jax.config import KEYS, Role, data_options_of, parse
 from osic_jax.console import say
 from osic_jax.data.check import usable
 from osic_jax.data.dataset import open_dataset
 from osic_jax.data.pipeline import Inputs, Pixels
-from osic_jax.data.records import Dataset, Record
+from osic_jax.data.records import Record
 from osic_jax.data.text import tokenize
 from osic_jax.devices import Layout, describe_devices, explaining_out_of_memory
 from osic_jax.errors import OsicError
@@ -47,17 +47,6 @@ def caption_records(recipe: Recipe, params: Mapping[str, Any], records: Sequence
     return [" ".join(recipe.vocabulary.decode(row)) for row in tokens]
 
 
-def _open_data(run: RunFolder, values: Values, is_own: bool) -> Dataset:
-    options, stored = data_options_of(values), run.stored_split()
-    if is_own:
-        return open_dataset(options, stored)
-    # The run's split holds for its own data in a new place, and says nothing about other data.
-    dataset = open_dataset(options)
-    known = {id_ for ids in (stored or {}).values() for id_ in ids}
-    is_moved = any(record.id in known for records in dataset.splits.values() for record in records)
-    return open_dataset(options, stored) if is_moved else dataset
-
-
 def evaluate(
     workdir: str | os.PathLike[str],
     split: str | None = None,
@@ -74,8 +63,7 @@ def evaluate(
     recipe = overridden(trained, overrides or {})
     values = recipe.values
     restored = run.checkpoints.weights(checkpoint)
-    is_own = values["data.path"] == trained.values["data.path"]
-    dataset = _open_data(run, values, is_own)
+    dataset = open_dataset(data_options_of(values), run.stored_split())
     split = split or ("test" if "test" in dataset.splits else "val")
     if split == "train" or split not in dataset.splits:
         others = " or ".join(f"--split {name}" for name in dataset.splits if name != "train")
@@ -93,7 +81,7 @@ def evaluate(
     write_json(folder / "captions.json", results)
 
     train = dataset.splits.get("train", [])
-    was_trained_on = is_own or len(train) == trained.data["train"]["images"]
+    was_trained_on = values["data.path"] == trained.values["data.path"] or len(train) == trained.data["train"]["images"]
     seen = (tokenize(text) for record in train for text in record.captions) if was_trained_on else None
     scores = {
         **score_captions(captions, [record.captions for record in records]),

@@ -63,8 +63,7 @@ def _tokenize(captions: Sequence[str], references: Sequence[str]) -> tuple[str, 
     except JavaError as error:
         warn(f"{error}, so METEOR is null and the other scores use our tokenizer. Install Java for both.")
         candidates, truths = (
-            [" ".join(tokenize(official.one_line(text))) for text in texts]
-            for texts in (captions, references)
+            [" ".join(tokenize(official.one_line(text))) for text in texts] for texts in (captions, references)
         )
         return "osic", candidates, truths
     pairs = zip(chain(captions, references), chain(candidates, truths), strict=True)
@@ -95,9 +94,7 @@ def _bootstrap_interval(scores: Float[np.ndarray, "n"]) -> list[float]:
     return np.percentile(means, [2.5, 97.5]).tolist()
 
 
-def score_results(
-    path: Path, options: DataOptions, split: str | None = None, subset: bool = False
-) -> dict[str, Any]:
+def score_results(path: Path, options: DataOptions, split: str | None = None, subset: bool = False) -> dict[str, Any]:
     """Scores a COCO results file. It must cover whole splits unless `subset` is set.
 
     `split` is a split's name or "all", and is inferred if None. The result says under "split" what was
@@ -154,9 +151,7 @@ def _choose_splits(dataset: Dataset, ids: set[_Id], split: str | None, source: s
         return list(dataset.splits)
     if split is not None:
         if split not in dataset.splits:
-            raise OsicError(
-                f"{source} has no {split} split. Pass --split {', '.join(dataset.splits)} or all."
-            )
+            raise OsicError(f"{source} has no {split} split. Pass --split {', '.join(dataset.splits)} or all.")
         return [split]
     members = {name: {record.id for record in records} for name, records in dataset.splits.items()}
     holding = [name for name in members if ids <= members[name]]

@@ -25,9 +25,7 @@ def write_submission(
 ) -> None:
     """Captions the images under `data`, one call a split. Everything that can fail is checked first."""
     if not re.fullmatch(r"[A-Za-z0-9-]+", name):
-        raise OsicError(
-            f"The name {name!r} goes into the server's file names: use letters, digits and hyphens."
-        )
+        raise OsicError(f"The name {name!r} goes into the server's file names: use letters, digits and hyphens.")
     data, out = data.expanduser(), out.expanduser()
     if not data.is_dir():
         raise OsicError(f"{data} is not a folder. Pass the one that holds val2014 and test2014.")

@@ -5,6 +5,7 @@ import json
 import sys
 
 from osic_jax.cli.options import add_decoding, refuse_overrides
+from osic_jax.cli.process import prepare_for_jax
 from osic_jax.errors import OsicError
 
 
@@ -16,16 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    prepare_for_jax()
     from osic_jax.captioner import Captioner
     from osic_jax.console import progress, warn
     from osic_jax.data.images import find_images
-    from osic_jax.devices import keep_compiled_programs
 
     refuse_overrides(args)
     paths = [str(path) for path in find_images(args.images)]
     if not paths:
         raise OsicError(f"There are no images in {', '.join(args.images)}.")
-    keep_compiled_programs()
     captioner = Captioner.load(args.model, checkpoint=args.checkpoint, beam_size=args.beam_size)
     entries = []
     # On a terminal the lines themselves show the progress, and a bar would draw over them.

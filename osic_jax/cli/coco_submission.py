@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 
 from osic_jax.cli.options import add_decoding, decoding_overrides
+from osic_jax.cli.process import prepare_for_jax
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from osic_jax.devices import keep_compiled_programs
+    prepare_for_jax()
     from osic_jax.evaluation import caption_records, overridden
     from osic_jax.runs.folder import RunFolder
     from osic_jax.submission import write_submission
 
-    keep_compiled_programs()
     folder = RunFolder(args.workdir)
     # These images are seen once, so their features aren't worth the disk.
     recipe = overridden(folder.recipe(), {"data.cache_features": False, **decoding_overrides(args)})

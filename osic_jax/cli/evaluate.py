@@ -3,6 +3,7 @@
 import argparse
 
 from osic_jax.cli.options import add_decoding, decoding_overrides
+from osic_jax.cli.process import prepare_for_jax
 from osic_jax.cli.score import print_scores
 
 
@@ -15,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from osic_jax.devices import keep_compiled_programs
+    prepare_for_jax()
     from osic_jax.evaluation import evaluate
 
-    keep_compiled_programs()
     print_scores(evaluate(args.workdir, args.split, args.checkpoint, decoding_overrides(args)), args.json)
     return 0

@@ -28,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "results", type=Path, metavar="RESULTS.json", help='a list of {"image_id": ..., "caption": ...}'
     )
-    parser.add_argument(
-        "--references", required=True, metavar="PATH", help="a data set's folder or its captions file"
-    )
+    parser.add_argument("--references", required=True, metavar="PATH", help="a data set's folder or its captions file")
     parser.add_argument(
         "--split",
         choices=(*SPLITS, "all"),

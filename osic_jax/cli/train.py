@@ -2,6 +2,8 @@
 
 import argparse
 
+from osic_jax.cli.process import prepare_for_jax
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a config file, or a bundled config's name such as cpu_xe")
@@ -13,9 +15,8 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.config import parse
 
     overrides = parse(args.overrides)  # A typing mistake needn't wait for JAX to load.
-    from osic_jax.devices import keep_compiled_programs
+    prepare_for_jax()
     from osic_jax.training.loop import train
 
-    keep_compiled_programs()
     train(args.config, args.workdir, overrides)
     return 0

@@ -17,7 +17,13 @@ from osic_jax.errors import OsicError
 Values = dict[str, Any]  # By dotted key.
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", tuple: "a list such as 4,8"}
+_KINDS = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    tuple: "a list such as 4,8",
+}
 
 
 def defaults() -> Values:

@@ -81,9 +81,7 @@ def examine(dataset: Dataset, options: DataOptions, min_count: int = MIN_WORD_CO
     }
     notes = [split_note(dataset)]
     if findings.bad.get("test"):
-        notes.append(
-            "Training can go ahead without the test images, but evaluation on test will refuse them."
-        )
+        notes.append("Training can go ahead without the test images, but evaluation on test will refuse them.")
     needed = ("train", "val")
     error = _absent_split(dataset, needed) or _refusal(findings, options, needed)
     return Report(
@@ -114,9 +112,7 @@ def _inspect(dataset: Dataset, options: DataOptions, splits: Sequence[str], thor
                 bad.append(Problem(where, f"cannot read {record.image.name}: {verdict.fault}"))
             elif split == "train" and verdict.digest in held_out:
                 other, twin = held_out[verdict.digest]
-                what = (
-                    f"{record.image.name} is in train, and is the same file as {twin.image.name} in {other}"
-                )
+                what = f"{record.image.name} is in train, and is the same file as {twin.image.name} in {other}"
                 findings.copies.append(Problem(where, what))
                 copies.append(record)
             else:
@@ -153,9 +149,7 @@ def _refusal(findings: _Findings, options: DataOptions, splits: Sequence[str]) -
             mend = f"Replace the files, or allow more than --config.data.max_bad_share={share} to be skipped."
         else:
             continue
-        return (
-            f"{len(bad):,} of the {total:,} {split} images cannot be read:\n{_listed(bad, options)}\n{mend}"
-        )
+        return f"{len(bad):,} of the {total:,} {split} images cannot be read:\n{_listed(bad, options)}\n{mend}"
     return None
 
 

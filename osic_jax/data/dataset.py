@@ -20,7 +20,7 @@ from osic_jax.data.readers.listing import Entry
 from osic_jax.data.records import SPLITS, Dataset, ImageFile, Problem, Record
 from osic_jax.errors import OsicError
 
-__all__ = ["FORMATS", "DataOptions", "open_dataset", "read_images_to_caption", "read_records"]
+__all__ = ["FORMATS", "DataOptions", "open_dataset", "read_images_to_caption"]
 
 FORMATS = ("auto", *READERS)
 _SECOND_DOWNLOAD = re.compile(r"\.jpe?g\.\d+$")  # wget's name for one. Flickr8k has captions for such a file.
@@ -40,31 +40,23 @@ class _Contents:
         return Record(entry.id, image, tuple(entry.captions), entry.where)
 
 
-def open_dataset(
-    options: DataOptions, stored_split: Mapping[str, Sequence[int | str]] | None = None
-) -> Dataset:
-    """Opens no image. `stored_split` decides the split of the ids that it lists."""
+def open_dataset(options: DataOptions, stored_split: Mapping[str, Sequence[int | str]] | None = None) -> Dataset:
+    """Opens no image. Where we would draw a split, `stored_split` decides that of the ids it lists."""
     with _collector_paused():
         contents = _read(options)
         problems = contents.problems
         entries = splits.drop_overlap(contents.entries, problems)
-        ours = bool(stored_split and splits.apply_stored(entries, stored_split, problems))
-        if not ours and not any(entry.split == "val" for entry in entries):
-            splits.draw(entries, options)
+        ours = False
+        # Data with splits of its own keeps them: its ids may match a stored split's by chance.
+        if not any(entry.split == "val" for entry in entries):
+            if not (stored_split and splits.apply_stored(entries, stored_split, problems)):
+                splits.draw(entries, options)
             ours = any(entry.split == "val" for entry in entries)
         records: dict[str, list[Record]] = {split: [] for split in SPLITS}
         for entry in entries:
             records[entry.split or "train"].append(contents.record(entry))
     filled = {split: members for split, members in records.items() if members}
     return Dataset(contents.format, filled, problems, ours, [str(file) for file in contents.files])
-
-
-def read_records(options: DataOptions) -> list[Record]:
-    """Every image with its captions, whatever its split. The image files need not be there."""
-    with _collector_paused():
-        contents = _read(options)
-        entries = splits.drop_overlap(contents.entries, [])
-        return list({entry.id: contents.record(entry) for entry in entries}.values())
 
 
 def read_images_to_caption(path: str | os.PathLike) -> list[Record]:
@@ -88,9 +80,7 @@ def read_images_to_caption(path: str | os.PathLike) -> list[Record]:
         if not isinstance(number, int):
             raise OsicError(f"{name} has no COCO id. Expected names like COCO_test2014_000000000001.jpg.")
         if number in records:
-            raise OsicError(
-                f"{name} and {records[number].image.name} share the id {number}. Pass one folder."
-            )
+            raise OsicError(f"{name} and {records[number].image.name} share the id {number}. Pass one folder.")
         records[number] = Record(number, ImageFile(name), ())
     if not records:
         raise OsicError(f"Found no images in {source}.")
@@ -135,12 +125,8 @@ def _read(options: DataOptions) -> _Contents:
     # Karpathy's archive holds three data sets, and the images say which is meant.
     chosen = [rival for rival in rivals if any(entry.image for entry in rival.entries)] or rivals
     if len(chosen) > 1:
-        names = ", ".join(
-            os.path.relpath(rival.files[0], os.path.expanduser(options.path)) for rival in chosen
-        )
-        raise OsicError(
-            f"{options.path} holds several data sets: {names}. Pass one file as --config.data.path."
-        )
+        names = ", ".join(os.path.relpath(rival.files[0], os.path.expanduser(options.path)) for rival in chosen)
+        raise OsicError(f"{options.path} holds several data sets: {names}. Pass one file as --config.data.path.")
     contents = chosen[0]
     if not contents.entries:
         first = "".join(f"\n{problem.where}: {problem.what}" for problem in contents.problems[:3])
@@ -180,9 +166,7 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
     listed_only = bool(lists) and any(entry.image for entry in entries)
     for entry in entries:
         if entry.image is None and (_SECOND_DOWNLOAD.search(entry.name) or (listed_only and not entry.split)):
-            problems.append(
-                Problem(entry.where, f"{entry.name} has captions but no image, so it is left out")
-            )
+            problems.append(Problem(entry.where, f"{entry.name} has captions but no image, so it is left out"))
         else:
             kept.append(entry)
     return _Contents(source.format, files + lists, _identify(kept, source.root), problems, images)
@@ -207,7 +191,5 @@ def _identify(entries: list[Entry], root: Path) -> list[Entry]:
         entry.id = first[file].id
         keeper = joined.setdefault((file, entry.split), entry)
         if keeper is not entry:
-            keeper.captions = keeper.captions + [
-                text for text in entry.captions if text not in keeper.captions
-            ]
+            keeper.captions = keeper.captions + [text for text in entry.captions if text not in keeper.captions]
     return list(joined.values())

@@ -44,9 +44,7 @@ class _Candidate:
 
     @property
     def rank(self) -> tuple[int, int]:
-        return self.depth, list(READERS).index(self.format) if READERS[self.format].benchmark else len(
-            READERS
-        )
+        return self.depth, list(READERS).index(self.format) if READERS[self.format].benchmark else len(READERS)
 
     @property
     def family(self) -> tuple[str, str]:
@@ -57,9 +55,7 @@ class _Candidate:
 
 def existing_path(text: str, key: str) -> Path:
     if not text:
-        raise OsicError(
-            f"No data set was given. Pass its folder or captions file with --config.data.{key}=PATH."
-        )
+        raise OsicError(f"No data set was given. Pass its folder or captions file with --config.data.{key}=PATH.")
     path = Path(os.path.expanduser(text))
     try:
         path.stat()
@@ -131,9 +127,7 @@ def _in_folder(root: Path, options: DataOptions) -> list[Source]:
     for folder, names in walk(root, _DEPTH):
         texts = [name for name in names if name.lower().endswith((*_TEXT_SUFFIXES, ".caption"))]
         images += sum(name.lower().endswith(IMAGE_SUFFIXES) for name in names)
-        passed_over += [
-            folder / name for name in names if name.endswith((".zip", ".gz", ".xlsx", ".parquet"))
-        ]
+        passed_over += [folder / name for name in names if name.endswith((".zip", ".gz", ".xlsx", ".parquet"))]
         if texts:
             paired = sidecar.pairs(names)
             sidecars += sum(text is not None for text in paired.values())
@@ -177,8 +171,7 @@ def _families(pool: list[_Candidate], root: Path) -> list[Source]:
             member.path: (member.format, member.split)
             for member in members
             if not any(
-                other.split == member.split and other.path.parent in member.path.parent.parents
-                for other in members
+                other.split == member.split and other.path.parent in member.path.parent.parents for other in members
             )
         }
         _refuse_rivals(files)

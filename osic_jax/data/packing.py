@@ -16,9 +16,7 @@ class Packed(NamedTuple):
     weights: Float[ArrayLike, "*B P"]  # Of each target in the loss; 0 in the padding.
 
 
-def pack(
-    captions: Int[np.ndarray, "B N L"], length: int, weights: Float[np.ndarray, "B N"] | None = None
-) -> Packed:
+def pack(captions: Int[np.ndarray, "B N L"], length: int, weights: Float[np.ndarray, "B N"] | None = None) -> Packed:
     """`captions` holds the tokens to predict, padded with PAD. Each row must fit in `length`."""
     image, caption, position = np.nonzero(captions != PAD)
     column = np.arange(len(image)) - np.searchsorted(image, image)

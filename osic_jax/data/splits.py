@@ -81,9 +81,7 @@ def drop_overlap(entries: Sequence[Entry], problems: list[Problem]) -> list[Entr
     return kept
 
 
-def apply_stored(
-    entries: Sequence[Entry], stored: Mapping[str, Sequence[int | str]], problems: list[Problem]
-) -> bool:
+def apply_stored(entries: Sequence[Entry], stored: Mapping[str, Sequence[int | str]], problems: list[Problem]) -> bool:
     """False if the stored split is of other data altogether."""
     of = {str(key): split for split, keys in stored.items() for key in keys}
     present = {str(entry.id) for entry in entries}

@@ -28,9 +28,7 @@ _FUSED = {
     "wanna": ("wan", "na"),
 }
 # pycocoevalcap means to drop round and curly brackets, but looks for their names in upper case.
-_BRACKETS = str.maketrans(
-    {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
-)
+_BRACKETS = str.maketrans({"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"})
 _SPELLINGS = str.maketrans(
     dict.fromkeys("\u2019\u0092", "'")
     | dict.fromkeys("\u2018\u201b\u0091", "`")

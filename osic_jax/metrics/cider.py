@@ -71,9 +71,7 @@ class CiderD:
             is_new_image = np.diff(gram * images + image_of[owner], prepend=-1) > 0
             frequency = np.bincount(gram[is_new_image], minlength=len(kinds))
             squared_idf = np.log(images / np.maximum(frequency, 1)) ** 2
-            self._inverse_norms[order] = _inverse_root(
-                np.bincount(owner, count**2 * squared_idf[gram], captions)
-            )
+            self._inverse_norms[order] = _inverse_root(np.bincount(owner, count**2 * squared_idf[gram], captions))
             if order:
                 common = np.flatnonzero(frequency > 1)  # So are their prefixes, which therefore have slots.
                 prefix, last = np.divmod(kinds[common], self._radix)
@@ -159,9 +157,7 @@ class CiderD:
         penalty = np.exp((lengths - their_lengths) ** 2 / (-2 * _SIGMA**2))
         return (cosines * penalty * (ranks < counts)).sum(0) * (10 / _ORDERS) / counts
 
-    def _look_up(
-        self, padded: Int[np.ndarray, "L+3 n"], lengths: Int[np.ndarray, "n"]
-    ) -> Float[np.ndarray, "O L n"]:
+    def _look_up(self, padded: Int[np.ndarray, "L+3 n"], lengths: Int[np.ndarray, "n"]) -> Float[np.ndarray, "O L n"]:
         """The squared idf of the n-gram that starts at each position, and 0 where none fits."""
         n, longest = len(lengths), len(padded) - _ORDERS + 1
         fits = (np.arange(_ORDERS)[:, None] + np.arange(longest))[..., None] < lengths
@@ -197,18 +193,14 @@ class _Slots:
     def _bucket(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
         return (keys.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> self._shift).view(np.int64)
 
-    def find(
-        self, keys: Int[np.ndarray, "keys"]
-    ) -> tuple[Int[np.ndarray, "found"], Int[np.ndarray, "found"]]:
+    def find(self, keys: Int[np.ndarray, "keys"]) -> tuple[Int[np.ndarray, "found"], Int[np.ndarray, "found"]]:
         """The indices of the keys that are in the table, and their slots."""
         slots = self._starts[self._bucket(keys)] + self._window
         hits = (self._keys[slots] == keys).ravel().nonzero()[0]
         return hits % len(keys), slots.ravel()[hits]
 
 
-def _occurrences(
-    words: Int[np.ndarray, "L n"], others: Int[np.ndarray, "M K n"]
-) -> Int[np.ndarray, "O L K n"]:
+def _occurrences(words: Int[np.ndarray, "L n"], others: Int[np.ndarray, "M K n"]) -> Int[np.ndarray, "O L K n"]:
     """How often the n-gram that starts at each of `words` occurs in each of `others`."""
     same = (words[:, None, None] == others).view(np.uint8)
     counts = np.zeros((_ORDERS, len(words), *others.shape[1:]), np.min_scalar_type(len(others)))

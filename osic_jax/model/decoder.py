@@ -105,7 +105,11 @@ class Decoder(nnx.Module):
         return logits.astype(jnp.float32) + self.word_bias[...]
 
     def __call__(
-        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key = None
+        self,
+        image: Sequence[KeysValues],
+        tokens: Int[Array, "B P"],
+        positions: Int[Array, "B P"],
+        key: Key = None,
     ) -> Float[Array, "B P V"]:
         """Teacher forcing over packed rows. `positions` starts again at 0 with each caption."""
         index = jnp.arange(tokens.shape[1])

@@ -50,9 +50,7 @@ def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     return x ^ (x >> 16)
 
 
-def dropout(
-    x: Float[Array, "..."], rate: float, key: Key, shape: tuple[int, ...] | None = None
-) -> Float[Array, "..."]:
+def dropout(x: Float[Array, "..."], rate: float, key: Key, shape: tuple[int, ...] | None = None) -> Float[Array, "..."]:
     """Inverted dropout, with a mask of `shape` that broadcasts against `x`.
 
     The mask is a keyed hash of each element's index. That fuses with its neighbours, where

@@ -44,15 +44,9 @@ class Blueprint(Generic[Module]):
         }
 
     def initialise(self, seed: int, given: Mapping[str, Any] | None = None) -> Params:
-        """Random weights, apart from those `given`, which are never drawn."""
-        given = given or {}
-
-        def draw(key: Array) -> Params:
-            drawn = parameters_of(self._build(nnx.Rngs(key)))
-            return {name: value for name, value in drawn.items() if name not in given}
-
-        # XLA's own generator compiles in a fraction of the time that the default one takes.
-        return {**jax.jit(draw)(jax.random.key(seed, impl="unsafe_rbg")), **given}
+        """Random weights, apart from those `given`."""
+        # Not jitted: that would compile a kernel for every array, where this does for every shape.
+        return {**parameters_of(self._build(nnx.Rngs(seed))), **(given or {})}
 
     def bind(self, params: Mapping[str, Any]) -> Module:
         """The module with these weights. Parts that won't be called may be left out."""

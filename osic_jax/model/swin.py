@@ -59,7 +59,14 @@ def _seams(side: int, window: int, shift: int) -> Bool[np.ndarray, "W T T"]:
 
 class SwinBlock(nnx.Module):
     def __init__(
-        self, width: int, heads: int, window: int, shift: int, drop_path: float, compute: Compute, rngs: nnx.Rngs
+        self,
+        width: int,
+        heads: int,
+        window: int,
+        shift: int,
+        drop_path: float,
+        compute: Compute,
+        rngs: nnx.Rngs,
     ) -> None:
         self.window, self.shift, self.drop_path = window, shift, drop_path
         self.attention_norm = layer_norm(width, rngs)

@@ -70,7 +70,7 @@ def _read_item(folder: Path) -> dict[str, Any]:
     handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder)
     with _quietly():
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), handler.metadata(path).tree)
-        return handler.restore(path, ocp.args.PyTreeRestore(restore_args=as_numpy))
+        return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
 
 
 class Checkpoints:

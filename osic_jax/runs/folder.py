@@ -46,8 +46,7 @@ class RunFolder:
             raise OsicError(f"{file} is damaged, or was not written by osic-jax ({error!r}).") from error
         if version > FORMAT_VERSION:
             raise OsicError(
-                f"{file} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade osic-jax."
+                f"{file} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade osic-jax."
             )
         return stored
 

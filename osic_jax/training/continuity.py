@@ -80,7 +80,9 @@ def _describe(records: Sequence[Record]) -> dict[str, Any]:
         "captions": sum(len(record.captions) for record in records),
         "captions_digest": digest([(record.id, record.captions) for record in records]),
         # Sizes survive a copy to another disk, where times don't, and cost no reading.
-        "image_sizes_digest": digest([os.path.getsize(r.image.name) for r in records if isinstance(r.image, ImageFile)]),
+        "image_sizes_digest": digest(
+            [os.path.getsize(r.image.name) for r in records if isinstance(r.image, ImageFile)]
+        ),
     }
 
 

@@ -47,7 +47,10 @@ def train(
     values = defaults() | parse(flatten(config) | overrides)
     join_cluster(*(values[f"cluster.{name}"] for name in ("coordinator", "processes", "process_id")))
     run = RunFolder(workdir)
-    with run.lock() if jax.process_index() == 0 else contextlib.nullcontext(), explaining_out_of_memory(_MEMORY_ADVICE):
+    with (
+        run.lock() if jax.process_index() == 0 else contextlib.nullcontext(),
+        explaining_out_of_memory(_MEMORY_ADVICE),
+    ):
         try:
             _Loop(prepare(values, overrides, run), run).run()
         except OSError as error:
@@ -111,14 +114,18 @@ class _Loop:
                 # Hosts must stop at the same step, and asking them all is a wait.
                 if (logs or layout.hosts == 1) and layout.on_any_host(bool(request.signal)):
                     self.save(phase)
-                    say(f"Stopped and saved at step {self.step:,}. Run the same command again to resume.")
+                    say(f"Stopped, with step {self.saved_step} saved. Run the same command again to resume.")
                     raise Interrupted(128 + (request.signal or signal.SIGTERM))
 
     def read_counters(self, phase: Phase) -> dict[str, Any]:
         """Also stops a run that has diverged, before it can save anything."""
         counters, totals = jax.tree.map(lambda x: x.item(), jax.device_get((phase.state.counters, phase.state.totals)))
         if counters["skipped_in_a_row"] >= self.values["train.max_skipped_steps"]:
-            kept = "There is no checkpoint." if self.saved_step is None else f"Step {self.saved_step:,} is saved and sound."
+            kept = (
+                "There is no checkpoint."
+                if self.saved_step is None
+                else f"Step {self.saved_step:,} is saved and sound."
+            )
             raise OsicError(
                 f"The loss or its gradient was not finite for {counters['skipped_in_a_row']} steps in a row, up to "
                 f"step {self.step:,}. {kept}\nTry --config.train.precision=float32, or a lower "
@@ -158,7 +165,10 @@ class _Loop:
         return figures
 
     def save(self, phase: Phase, cider: float | None = None) -> None:
-        if self.saved_step != self.step:
-            info = {"cider": cider, "finished": self.step == self.schedule.last_step, **self.read_counters(phase)}
+        if self.saved_step == self.step:
+            return
+        info = {"cider": cider, "finished": self.step == self.schedule.last_step, **self.read_counters(phase)}
+        # Weights that keep giving non-finite losses must not push sound checkpoints out.
+        if info["counters"]["skipped_in_a_row"] <= 1 or info["finished"]:
             self.folder.checkpoints.save(self.step, phase.frozen | phase.state.params, phase.state.adam, info)
             self.saved_step = self.step

@@ -96,7 +96,9 @@ class Optimiser:
         # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
         good = jnp.isfinite(norm + metrics["loss"]) & (counters["skipped_in_a_row"] < self.max_skipped_steps)
         params, adam, totals = jax.tree.map(
-            lambda new, old: jnp.where(good, new, old), (params, adam, totals), (state.params, state.adam, state.totals)
+            lambda new, old: jnp.where(good, new, old),
+            (params, adam, totals),
+            (state.params, state.adam, state.totals),
         )
         finite_in_a_row = jnp.where(good, counters["finite_in_a_row"] + 1, 0)
         growth = jnp.where(good, jnp.where(finite_in_a_row % _STEPS_BEFORE_DOUBLING == 0, 2, 1), 0.5)

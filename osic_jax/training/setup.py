@@ -60,6 +60,7 @@ def _devices(values: Values) -> tuple[Layout, Compute]:
 def _data(values: Values, stored_split: Split | None) -> tuple[Dataset, Split | None]:
     options = data_options_of(values)
     dataset = open_dataset(options, stored_split)
+    say(f"Reading {', '.join(map(str, dataset.files[:3])) or options.path} as {dataset.format}.")
     for split in ("train", "val"):
         if split not in dataset.splits:
             raise OsicError(f"{options.path} has no {split} images. `check-data` shows what was found.")

@@ -12,6 +12,7 @@ from osic_jax.data.packing import Packed
 from osic_jax.data.pipeline import Batch
 from osic_jax.decoding.policy import ban
 from osic_jax.decoding.sampling import draw_rows
+from osic_jax.devices import training_compiler_options
 from osic_jax.model.decoder import Decoder, KeysValues
 from osic_jax.model.osic import OSIC
 from osic_jax.model.parameters import Blueprint, Params
@@ -28,7 +29,11 @@ def cross_entropy(
 
 
 def mix_in_own_words(
-    decoder: Decoder, image: Sequence[KeysValues], captions: Packed, probability: Float[Array, ""], key: PRNGKeyArray
+    decoder: Decoder,
+    image: Sequence[KeysValues],
+    captions: Packed,
+    probability: Float[Array, ""],
+    key: PRNGKeyArray,
 ) -> Int[Array, "B P"]:
     """The first pass (Mihaylova and Martins, 2019): some gold inputs give way to words that the model draws."""
     inputs, positions = jnp.asarray(captions.inputs), jnp.asarray(captions.positions)
@@ -42,10 +47,17 @@ class CrossEntropy:
     metrics = ("loss",)
 
     def __init__(
-        self, blueprint: Blueprint[OSIC], optimiser: Optimiser, seed: int, smoothing: float, sharding: Any = None
+        self,
+        blueprint: Blueprint[OSIC],
+        optimiser: Optimiser,
+        seed: int,
+        smoothing: float,
+        sharding: Any = None,
     ) -> None:
         self._blueprint, self._optimiser, self._seed, self._smoothing = blueprint, optimiser, seed, smoothing
-        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=sharding)
+        self.step = jax.jit(
+            self._step, donate_argnums=0, out_shardings=sharding, compiler_options=training_compiler_options()
+        )
 
     def __call__(self, state: TrainState, batch: Batch) -> TrainState:
         return self.step(state, batch.inputs, batch.captions)
@@ -78,8 +90,8 @@ class CrossEntropy:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(self._seed), step), count)
 
         def loss_and_gradients(index: Any) -> tuple[Array, Params]:
-            part, key = jax.tree.map(lambda x: x[index], (inputs, captions)), keys[index]
-            return jax.value_and_grad(lambda p: self.summed_loss(p, *part, step, key) * scale / words)(state.params)
+            part = jax.tree.map(lambda x: x[index], {"inputs": inputs, "captions": captions, "key": keys})
+            return jax.value_and_grad(lambda p: self.summed_loss(p, step=step, **part) * scale / words)(state.params)
 
         if count == 1:
             loss, gradients = loss_and_gradients(0)

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from osic_jax.data.dataset import DataOptions, open_dataset, read_records
+from osic_jax.data.dataset import DataOptions, open_dataset
 
 
 def picture(seed, format="JPEG"):
@@ -33,7 +33,8 @@ def opened(path, stored=None, **options):
 
 
 def captions(path, **options):
-    return {record.id: list(record.captions) for record in read_records(DataOptions(str(path), **options))}
+    splits = open_dataset(DataOptions(str(path), **options)).splits
+    return {record.id: list(record.captions) for records in splits.values() for record in records}
 
 
 def ids(dataset):

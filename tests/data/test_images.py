@@ -70,9 +70,7 @@ def test_an_image_of_the_right_size_is_untouched(image):
     np.testing.assert_array_equal(load_image(image, 16), NOISE)
 
 
-@pytest.mark.parametrize(
-    "image", [NOISE.transpose(2, 0, 1), NOISE - 0.5 * 255, np.full((4, 4), np.nan), None]
-)
+@pytest.mark.parametrize("image", [NOISE.transpose(2, 0, 1), NOISE - 0.5 * 255, np.full((4, 4), np.nan), None])
 def test_what_is_not_pixels_is_refused(image):
     with pytest.raises(OsicError):
         load_image(image, 16)
@@ -83,9 +81,7 @@ def test_a_large_jpeg_is_decoded_small_and_looks_the_same(tmp_path, monkeypatch)
     with Image.open(tmp_path / "a.jpg") as image:
         expected = np.asarray(image.resize((64, 64), Image.Resampling.BICUBIC))
     sizes, load = [], JpegImagePlugin.JpegImageFile.load
-    monkeypatch.setattr(
-        JpegImagePlugin.JpegImageFile, "load", lambda self: (sizes.append(self.size), load(self))[1]
-    )
+    monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load", lambda self: (sizes.append(self.size), load(self))[1])
     assert np.abs(load_image(tmp_path / "a.jpg", 64).astype(int) - expected).mean() < 1
     assert set(sizes) == {(200, 150)}
 
@@ -129,9 +125,7 @@ def test_an_unreadable_image_is_named_with_the_cause(tmp_path, content, cause):
 
 def test_find_images(tmp_path):
     litter = ["._a.jpg", ".cache/a.jpg", "__MACOSX/a.jpg"]
-    write(
-        tmp_path, {"notes.txt": "", "broken.jpg": ""}, ["z.PNG", "sub/b.jpg", "a.jpg", "no_suffix", *litter]
-    )
+    write(tmp_path, {"notes.txt": "", "broken.jpg": ""}, ["z.PNG", "sub/b.jpg", "a.jpg", "no_suffix", *litter])
     (tmp_path / "sub/loop").symlink_to(tmp_path)
     found = find_images([tmp_path, tmp_path / "notes.txt", tmp_path / "absent.jpg"])
     expected = ["a.jpg", "broken.jpg", "no_suffix", "z.PNG", "sub/b.jpg", "notes.txt", "absent.jpg"]

@@ -71,14 +71,10 @@ def test_kaggles_flickr30k_holds_everything_twice(tmp_path):
 
 def test_flickr30k_tokens_with_lists_of_bare_ids(tmp_path):
     tokens = "".join(f"{n}.jpg#0\tPicture {n}\n" for n in (1, 2, 3))
-    write(
-        tmp_path, {"results_20130124.token": tokens, "train.txt": "1\n", "val.txt": "2\n9\n", "test.txt": "3"}
-    )
+    write(tmp_path, {"results_20130124.token": tokens, "train.txt": "1\n", "val.txt": "2\n9\n", "test.txt": "3"})
     dataset = opened(tmp_path)
     assert ids(dataset) == {"train": ["1.jpg"], "val": ["2.jpg"], "test": ["3.jpg"]}
-    assert [(p.where[-9:], p.what) for p in dataset.problems] == [
-        ("val.txt:2", "9 is listed but has no captions")
-    ]
+    assert [(p.where[-9:], p.what) for p in dataset.problems] == [("val.txt:2", "9 is listed but has no captions")]
 
 
 def test_karpathy_trains_on_restval_and_wins_over_cocos_own_split(tmp_path):
@@ -170,9 +166,7 @@ def test_json_keyed_by_id(tmp_path):
 
 
 def test_results_and_boxes_are_not_taken_for_captions(tmp_path):
-    write(
-        tmp_path, {"a.txt": "A dog", "results.json": [{"image_id": "a.jpg", "caption": "a cat"}]}, ["a.jpg"]
-    )
+    write(tmp_path, {"a.txt": "A dog", "results.json": [{"image_id": "a.jpg", "caption": "a cat"}]}, ["a.jpg"])
     assert captions(tmp_path) == {"a.jpg": ["A dog"]}
     with pytest.raises(OsicError, match="labels or boxes"):
         opened(write(tmp_path, {"a.txt": "0 0.5 0.5 0.1 0.1"}))

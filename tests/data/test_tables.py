@@ -95,19 +95,13 @@ def test_words_that_look_like_missing_values_are_captions(tmp_path):
 def test_other_scripts_are_kept_or_asked_about_but_never_garbled(tmp_path, text, encoding):
     content = f"image,caption\na.jpg,{text}\n"
     write(tmp_path, {"new.csv": content, "old.csv": content.encode(encoding)})
-    assert (
-        captions(tmp_path / "new.csv")
-        == captions(tmp_path / "old.csv", encoding=encoding)
-        == {"a.jpg": [text]}
-    )
+    assert captions(tmp_path / "new.csv") == captions(tmp_path / "old.csv", encoding=encoding) == {"a.jpg": [text]}
     with pytest.raises(OsicError, match=r"old.csv:2 .*--config.data.encoding"):
         captions(tmp_path / "old.csv")
 
 
 def test_a_file_that_mixes_utf8_and_windows_1252(tmp_path):
-    write(
-        tmp_path, {"t.csv": "image,caption\na.jpg,Straße\n".encode() + "b.jpg,A ação “é”\n".encode("cp1252")}
-    )
+    write(tmp_path, {"t.csv": "image,caption\na.jpg,Straße\n".encode() + "b.jpg,A ação “é”\n".encode("cp1252")})
     assert captions(tmp_path) == {"a.jpg": ["Straße"], "b.jpg": ["A ação “é”"]}
 
 
@@ -136,9 +130,7 @@ def test_an_ambiguous_table_names_the_key_that_settles_it(tmp_path, content, key
 
 
 def test_faulty_rows_are_named_by_line(tmp_path):
-    rows = (
-        'a.jpg,"Two\nlines",train\nb.jpg,,train\n,A cat,train\nc.jpg,A dog, running,train\nd.jpg,A cow,dev\n'
-    )
+    rows = 'a.jpg,"Two\nlines",train\nb.jpg,,train\n,A cat,train\nc.jpg,A dog, running,train\nd.jpg,A cow,dev\n'
     dataset = opened(write(tmp_path, {"t.csv": "Title\nimage,caption,split\n" + rows}))
     assert ids(dataset) == {"train": ["a.jpg"], "val": ["d.jpg"]}
     assert [(p.where.rpartition(":")[2], p.what[:13]) for p in dataset.problems] == [

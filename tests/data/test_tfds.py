@@ -72,9 +72,7 @@ def assert_is_the_data(dataset):
         assert pickle.loads(pickle.dumps(record.image)).read() == picture(record.id)
 
 
-@pytest.mark.parametrize(
-    "path", ["tfds:coco_captions", "tfds:coco_captions:{}", "{}", "{}/coco_captions/2014/1.1.0"]
-)
+@pytest.mark.parametrize("path", ["tfds:coco_captions", "tfds:coco_captions:{}", "{}", "{}/coco_captions/2014/1.1.0"])
 def test_prepared_data_is_read_without_tensorflow(data_dir, monkeypatch, path):
     monkeypatch.setenv("TFDS_DATA_DIR", str(data_dir if "{}" not in path else data_dir / "other"))
     dataset = opened(path.format(data_dir))

@@ -61,9 +61,7 @@ def test_equals_pycocoevalcap_whatever_the_locale_and_the_line_breaks(tmp_path, 
         patch.setattr(ptbtokenizer, "__file__", str(tmp_path / "ptbtokenizer.py"))
         patch.setenv("_JAVA_OPTIONS", "-Duser.language=en -Duser.country=US -Dfile.encoding=UTF-8")
         truth, guess = (
-            ptbtokenizer.PTBTokenizer().tokenize(
-                {i: [{"caption": t} for t in ts] for i, ts in enumerate(texts)}
-            )
+            ptbtokenizer.PTBTokenizer().tokenize({i: [{"caption": t} for t in ts] for i, ts in enumerate(texts)})
             for texts in (REFERENCES, [[caption] for caption in CAPTIONS])
         )
         their_meteor = Meteor()  # It loads while ours does.
@@ -90,9 +88,7 @@ def test_letters_that_the_official_tokenizer_drops_are_reported(monkeypatch, cap
 
 
 def test_without_java(without_java, capsys):
-    scores = score_captions(
-        ["A dog's\rball ||| rolls.", "A cat"], [["The dog's ball rolls!"], ["A cat.", "Tom"]]
-    )
+    scores = score_captions(["A dog's\rball ||| rolls.", "A cat"], [["The dog's ball rolls!"], ["A cat.", "Tom"]])
     expected = python_scores(
         {0: ["the dog 's ball rolls"], 1: ["a cat", "tom"]}, {0: ["a dog 's ball rolls"], 1: ["a cat"]}
     )
@@ -148,9 +144,7 @@ def test_the_interval_is_that_of_a_mean_and_ignores_order(without_java):
     rng = random.Random(0)
     references = [[" ".join(rng.choices("bcdefghijk", k=8))] for _ in range(400)]
     captions = [texts[0][: rng.randrange(1, 16)] for texts in references]
-    each = (
-        100 * Cider().compute_score(dict(enumerate(references)), {i: [c] for i, c in enumerate(captions)})[1]
-    )
+    each = 100 * Cider().compute_score(dict(enumerate(references)), {i: [c] for i, c in enumerate(captions)})[1]
     half = 1.96 * each.std() / np.sqrt(len(each))
     interval = score_captions(captions, references)["CIDEr-95%"]
     assert interval == pytest.approx([each.mean() - half, each.mean() + half], abs=0.1 * half)

@@ -39,9 +39,7 @@ def karpathy(tmp_path):
 
 def table(tmp_path, names):
     path = tmp_path / "captions.csv"
-    path.write_text(
-        "image,caption\n" + "".join(f"{name},{caption(n)}\n" for n, name in names.items()), "utf-8"
-    )
+    path.write_text("image,caption\n" + "".join(f"{name},{caption(n)}\n" for n, name in names.items()), "utf-8")
     return DataOptions(str(path))
 
 

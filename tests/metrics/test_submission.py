@@ -46,9 +46,7 @@ def test_the_zip(tmp_path, capsys, layout, lists):
     with zipfile.ZipFile(out) as archive:
         files = {name: json.loads(archive.read(name)) for name in archive.namelist()}
     assert files == {
-        f"captions_{split}_mine_results.json": [
-            {"image_id": n, "caption": f"see {n:012}.jpg"} for n in numbers
-        ]
+        f"captions_{split}_mine_results.json": [{"image_id": n, "caption": f"see {n:012}.jpg"} for n in numbers]
         for split, numbers in IDS.items()
     }
     assert list(out.parent.iterdir()) == [out]

@@ -45,7 +45,11 @@ def timm_swin(size, window, width, depths, heads):
             found.append(x := stage(x))
         return [*found[:-1], model.norm(x)]
 
-    return model, sights, lambda folder: save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
+    return (
+        model,
+        sights,
+        lambda folder: save_for_hf(model, folder, model_args=arguments, safe_serialization=True),
+    )
 
 
 def transformers_swin(size, window, width, depths, heads):

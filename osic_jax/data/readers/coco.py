@@ -62,8 +62,6 @@ def _list_images(images: list[Any], path: Path) -> tuple[Listing, dict[int | str
             continue
         entry = listing.image(str(image.get("file_name") or image.get("filename") or own_id), where, own_id)
         if by_id.setdefault(own_id, entry) is not entry:
-            listing.problem(
-                where, f"{entry.name} and {by_id[own_id].name} share id {own_id}; both are skipped"
-            )
+            listing.problem(where, f"{entry.name} and {by_id[own_id].name} share id {own_id}; both are skipped")
             contested.add(own_id)
     return listing, {own_id: entry for own_id, entry in by_id.items() if own_id not in contested}

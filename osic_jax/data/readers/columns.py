@@ -110,9 +110,7 @@ def _caption_columns(values: Mapping[str, list[object]], names: Sequence[str], p
     else:
         found = [name for name, cells in values.items() if _mostly(list(map(_is_prose, cells)))]
         if not found and len(values) == 1:  # One word each, or a script without spaces.
-            found = [
-                name for name, cells in values.items() if any(map(str.isalpha, "".join(map(str, cells))))
-            ]
+            found = [name for name, cells in values.items() if any(map(str.isalpha, "".join(map(str, cells))))]
         if len(found) == 1:
             return found
     raise _unclear("caption", found, names, path)
@@ -124,9 +122,7 @@ def _asked_for(wanted: str, role: str, names: Sequence[str], path: Path) -> str:
             return name
     if wanted.strip().isdecimal() and 1 <= int(wanted) <= len(names):
         return names[int(wanted) - 1]
-    raise OsicError(
-        f"{path} has no column {wanted!r}. Set --config.data.{role}_column to one of {_quoted(names)}."
-    )
+    raise OsicError(f"{path} has no column {wanted!r}. Set --config.data.{role}_column to one of {_quoted(names)}.")
 
 
 def _unclear(role: str, found: Sequence[str], names: Sequence[str], path: Path) -> OsicError:

@@ -53,9 +53,7 @@ def peek(path: Path, encoding: str = "") -> tuple[str, str]:
     return _tidy(head.decode(codec, "replace")), _tidy(tail.decode(codec, "replace"))
 
 
-def parse_json(
-    text: str, path: Path, first_line: int = 1, hook: Callable[[dict[str, Any]], Any] | None = None
-) -> Any:
+def parse_json(text: str, path: Path, first_line: int = 1, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
         return (json.JSONDecoder(object_hook=hook, strict=False) if hook else _DECODER).decode(text)
     except json.JSONDecodeError as error:

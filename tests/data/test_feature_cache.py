@@ -1,0 +1,88 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from osic_jax.data.feature_cache import FeatureCache, weights_digest
+from osic_jax.data.records import ImageFile
+
+SHAPES = [(2, 2, 3), (1, 1, 3)]
+
+
+class Backbone:
+    """Its features are an image's own pixels."""
+
+    def __init__(self, fail_after=None):
+        self.batches, self.fail_after = 0, fail_after
+
+    def __call__(self, pixels):
+        if self.batches == self.fail_after:
+            raise KeyboardInterrupt
+        self.batches += 1
+        return [pixels.astype(np.float16), pixels[:, :1, :1].astype(np.float16) + 1]
+
+
+def paint(path, level):
+    Image.new("RGB", (2, 2), (level,) * 3).save(path, "BMP")
+    return ImageFile(str(path))
+
+
+@pytest.fixture
+def images(tmp_path, monkeypatch):
+    monkeypatch.setenv("OSIC_CACHE_DIR", str(tmp_path / "cache"))
+    return [paint(tmp_path / f"{i}.bmp", i) for i in range(7)]
+
+
+def levels(images, backbone, name="weights"):
+    first, second = FeatureCache(name, SHAPES, 2).fill(images, backbone, 2).load(range(len(images)))
+    assert first.dtype == np.float16
+    np.testing.assert_array_equal(second, first[:, :1, :1] + 1)
+    return first.mean((1, 2, 3)).tolist()
+
+
+def test_each_image_is_extracted_once_even_if_it_moves(images, tmp_path, capsys):
+    assert levels(images, Backbone()) == list(range(7))
+    assert "7 images: 0.00 GB" in capsys.readouterr().err
+    moved = ImageFile(shutil.copy(images[5].name, str(tmp_path / "moved.bmp")))
+    assert levels([moved, *images[::-1]], Backbone(fail_after=0)) == [5, 6, 5, 4, 3, 2, 1, 0]
+
+
+def test_a_file_replaced_with_the_same_size_and_time_is_extracted_again(images):
+    levels(images, Backbone())
+    before = os.stat(images[2].name)
+    while os.stat(images[2].name).st_ctime_ns == before.st_ctime_ns:  # The file system's clock is coarse.
+        paint(images[2].name, 99)
+    os.utime(images[2].name, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert levels(images, Backbone()) == [0, 1, 99, 3, 4, 5, 6]
+
+
+def test_other_weights_or_preprocessing_share_nothing(monkeypatch):
+    digests = [weights_digest({"w": np.float32([1, x])}) for x in (2, 2.0001)]
+    folders = {FeatureCache(digest, SHAPES, size).folder for digest in digests for size in (2, 4)}
+    monkeypatch.setattr("osic_jax.data.feature_cache.PREPROCESSING_VERSION", -1)
+    assert len(folders | {FeatureCache(digests[0], SHAPES, 2).folder}) == 5
+
+
+def test_filling_resumes_past_torn_writes(images):
+    with pytest.raises(KeyboardInterrupt):
+        levels(images, Backbone(fail_after=2))
+    for name in ("rows.f16", "index"):
+        with (FeatureCache("weights", SHAPES, 2).folder / name).open("ab") as file:
+            file.write(b"torn!")
+    assert levels(images, Backbone(fail_after=2)) == list(range(7))
+
+
+def test_entries_whose_rows_were_lost_are_not_used(images):
+    levels(images, Backbone())
+    os.truncate(FeatureCache("weights", SHAPES, 2).folder / "rows.f16", 45)
+    assert levels(images[::-1], Backbone()) == [6, 5, 4, 3, 2, 1, 0]
+    assert levels(images, Backbone(fail_after=0)) == list(range(7))
+
+
+def test_a_small_disk_is_left_alone(images, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
+    assert FeatureCache("weights", SHAPES, 2).fill(images, Backbone(fail_after=0), 2) is None
+    assert "OSIC_CACHE_DIR" in capsys.readouterr().err

@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from osic_jax import OsicError
+from osic_jax.data.augment import load_augmented
+from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.pipeline import EncodedCaptions, Pixels, TrainingBatches, stream
+from osic_jax.data.records import ImageFile
+from osic_jax.data.shapes import Scene, scenes
+from osic_jax.data.vocabulary import Vocabulary
+from osic_jax.tokens import END, UNKNOWN
+
+COUNT = 19
+
+
+@pytest.fixture
+def batches(tmp_path):
+    """Image i is grey level 10 * i, and has i % 3 + 1 captions of the one word 4 + i."""
+    for i in range(COUNT):
+        Image.new("RGB", (9, 9), (10 * i,) * 3).save(tmp_path / f"{i}.png")
+    pixels = Pixels([ImageFile(str(tmp_path / f"{i}.png")) for i in range(COUNT)], 4)
+    captions = EncodedCaptions([[[4 + i, END]] * (i % 3 + 1) for i in range(COUNT)], 5)
+    return TrainingBatches(pixels, COUNT, 8, seed=1, captions=captions, buckets=(4, 8))
+
+
+def test_images_keep_their_captions_and_each_epoch_is_a_new_shuffle(batches):
+    epochs = [np.concatenate([batches(step).images.ravel() for step in steps]) for steps in ((0, 1), (2, 3))]
+    assert [len(set(epoch)) for epoch in epochs] == [16, 16]
+    assert epochs[0].tolist() != epochs[1].tolist()
+    batch = batches(3)
+    for i, pixels, targets in zip(batch.images[0], batch.inputs[0], batch.captions.targets[0], strict=True):
+        assert pixels.mean() == 10 * i
+        assert targets[targets > 0].tolist() == [4 + i, END] * (i % 3 + 1)
+
+
+def test_hosts_and_micro_batches_divide_the_same_batch(batches):
+    whole = replace(batches, augment=True)
+    shares = [replace(whole, micro_batches=2, host=host, hosts=2)(5) for host in range(2)]
+    for part in (lambda b: b.images, lambda b: b.inputs, lambda b: b.captions.targets):
+        joined = np.concatenate([part(share) for share in shares], axis=1)
+        np.testing.assert_array_equal(joined.ravel(), part(whole(5)).ravel())
+
+
+def test_an_image_that_breaks_during_training_is_named(batches, tmp_path):
+    (tmp_path / f"{batches(1).images[0, 0]}.png").write_text("gone")
+    with pytest.raises(OsicError, match=r"\d+\.png"), stream(batches, 0, 2) as loaded:
+        list(loaded)
+
+
+def test_augmentation_varies_but_keeps_sides_and_colours(tmp_path):
+    picture = np.zeros((60, 60, 3), np.uint8)
+    picture[:, :30, 0] = picture[:, 30:, 2] = 200
+    Image.fromarray(picture).save(tmp_path / "a.png")
+    views = [load_augmented(ImageFile(str(tmp_path / "a.png")), 32, np.random.default_rng(s)) for s in range(20)]
+    assert len({view.tobytes() for view in views}) > 15
+    for view in views:
+        assert view[:, :10, 0].min() > 170 and view[:, -10:, 2].min() > 170
+        assert view[:, :10, 1:].max() == view[:, -10:, :2].max() == 0
+
+
+def test_vocabulary_drops_rare_words_and_a_cut_caption_has_no_end():
+    vocabulary = Vocabulary.build([["a", "dog", "<end>"], ["a", "dog", "runs", "<end>"], ["a"]], min_count=2)
+    assert vocabulary.words[4:] == ["a", "dog"]
+    assert vocabulary.encode(["a", "dog", "runs", "<end>"], 5) == [4, 5, UNKNOWN, UNKNOWN, END]
+    assert vocabulary.encode(["a", "dog", "a"], 2) == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("caption", "true"),
+    [
+        ("a red circle to the left of a blue square", True),
+        ("a blue square to the right of a red circle", True),
+        ("a picture of a blue square and a red circle", True),
+        ("a red circle to the right of a blue square", False),
+        ("a red circle above a blue square", False),
+        ("a red square next to a blue circle", False),
+        ("a red circle", False),
+        ("a red circle next to a", False),
+    ],
+)
+def test_the_demos_judge(caption, true):
+    assert Scene("row", ("red circle", "blue square")).is_described_by(caption) == true
+
+
+def test_the_demos_references_are_true_of_their_scenes(tiny):
+    described = [scene for _, scene in scenes({"all": 60})]
+    for record in open_dataset(DataOptions(tiny["data.path"])).splits["train"]:
+        scene = described[int(record.id.removesuffix(".png"))]
+        assert len(set(record.captions)) == 4 and all(map(scene.is_described_by, record.captions))

@@ -1,0 +1,69 @@
+"""The real command line with a fault planted in it: `python faulty.py FAULT NUMBER ARGUMENT...`"""
+
+import itertools
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+
+def before(owner, name, action):
+    """Calls `action(n, *args)` before the nth call of `owner.name`."""
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def wrapper(*args, **kwargs):
+        action(next(calls), *args)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def plant(fault, number):
+    import orbax.checkpoint as ocp
+
+    from osic_jax.data.feature_cache import FeatureCache
+    from osic_jax.training.scst import SelfCritical
+    from osic_jax.training.xe import CrossEntropy
+
+    def at_number(action):
+        return lambda call, *args: call == number and action()
+
+    def kill():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def pause():
+        print("paused", flush=True)
+        sys.stdin.readline()
+
+    def poison(call, objective, state, batch):
+        if call == 2 or call >= number:
+            batch.inputs[-1] = batch.inputs[-1] * float("nan")
+
+    def report_memory(call, *args):
+        if call % number == 0:
+            print(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+
+    in_step = {
+        "kill-in-step": at_number(kill),
+        "pause": at_number(pause),
+        "fill-disk": at_number(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))),
+        "poison": poison,
+        "memory": report_memory,
+    }
+    if fault == "kill-in-cache":  # The rows are written, and their entries are not.
+        before(FeatureCache, "_append_to_index", at_number(kill))
+    elif fault == "kill-in-save":  # The arrays are written, and the folder is not yet complete.
+        before(ocp.CompositeCheckpointHandler, "finalize", at_number(kill))
+    else:
+        for objective in (CrossEntropy, SelfCritical):
+            before(objective, "__call__", in_step[fault])
+
+
+if __name__ == "__main__":
+    from osic_jax.cli import main
+
+    plant(sys.argv[1], int(sys.argv[2]))
+    sys.exit(main(sys.argv[3:]))

@@ -1,0 +1,48 @@
+"""Several devices and several processes, against the run on one device."""
+
+import socket
+
+import numpy as np
+import pytest
+from tiny import lines_of
+
+from osic_jax import train
+from osic_jax.runs.folder import RunFolder
+
+STEPS = 12
+
+
+def assert_matches_and_resumes_on_one_device(workdir, recipe):
+    ours = lines_of(workdir)
+    assert ours[-1]["step"] == STEPS
+    for line, expected in zip(ours, lines_of(recipe.reference), strict=False):
+        assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)
+    before = RunFolder(workdir).checkpoints.resume()
+    after = RunFolder(
+        train(recipe.config, workdir, recipe.overrides | {"train.max_steps": STEPS + 1})
+    ).checkpoints.resume()
+    assert 0 < np.abs(after.params["decoder.words"] - before.params["decoder.words"]).max() < 0.1
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["replicated", "sharded"])
+def test_four_devices(recipe, sharded, tmp_path):
+    overrides = {"train.max_steps": STEPS, "train.shard_parameters": sharded}
+    assert "4 x cpu" in recipe.run(tmp_path, overrides=overrides, JAX_NUM_CPU_DEVICES="4")
+    layouts = (tmp_path / "checkpoints" / str(STEPS) / "optimiser" / "_sharding").read_text()
+    assert ('partition_spec\\": [\\"data' in layouts) == sharded
+    assert_matches_and_resumes_on_one_device(tmp_path, recipe)
+
+
+def test_two_processes(recipe, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    cluster = {
+        "cluster.coordinator": f"127.0.0.1:{port}",
+        "cluster.processes": 2,
+        "train.shard_parameters": True,
+    }
+    for steps in (6, STEPS):  # They resume together too.
+        overrides = [cluster | {"cluster.process_id": i, "train.max_steps": steps} for i in range(2)]
+        for process in [recipe.start(tmp_path, overrides=each) for each in overrides]:
+            assert "2 x cpu in 2 processes" in recipe.finish(process)
+    assert_matches_and_resumes_on_one_device(tmp_path, recipe)

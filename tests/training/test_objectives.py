@@ -1,0 +1,199 @@
+"""Both objectives and the update, on a model with two words, whose every caption can be listed."""
+
+import itertools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from full_size import recipe_of
+from jax.flatten_util import ravel_pytree
+
+from osic_jax import Dinov2Config
+from osic_jax.data.packing import pack
+from osic_jax.data.pipeline import Batch
+from osic_jax.data.vocabulary import Vocabulary
+from osic_jax.devices import Layout
+from osic_jax.model.parameters import split_backbone
+from osic_jax.tokens import END, PAD, SPECIAL_WORDS, START, UNKNOWN
+from osic_jax.training.optimiser import Optimiser, start_state
+from osic_jax.training.reward import Reward, against_baseline
+from osic_jax.training.schedule import Schedule
+from osic_jax.training.scst import SelfCritical, SelfCriticalOptions, policy_loss
+from osic_jax.training.xe import CrossEntropy, cross_entropy, mix_in_own_words
+
+A, DOG, LENGTH = 4, 5, 3
+VOCABULARY = Vocabulary([*SPECIAL_WORDS, "a", "dog"])
+CAPTIONS = np.array([(*w, END, PAD)[:LENGTH] for n in (1, 2, 3) for w in itertools.product((A, DOG), repeat=n)])
+REFERENCES = [[["a", "dog"], ["dog", "dog", "runs"]], [["the", "cat"]], [["one", "bird"]]]
+SMALL = {"model.width": 8, "model.heads": 2, "model.hidden": 8, "model.dropout": 0.0, "model.ddr.layers": 0}
+SMALL |= {"model.decoder.layers": 1, "model.dmse.enabled": False, "train.warmup_steps": 0}
+RECIPE = replace(recipe_of("coco_xe", SMALL), backbone=Dinov2Config(4, 4, 1, 4, 2, 2), vocabulary=VOCABULARY)
+OPTIMISER = Optimiser.of(RECIPE.values, Schedule.of(RECIPE.values, 80), "float32")
+SIGHT = np.random.default_rng(1).normal(size=(1, 2, 2, 4)).astype(np.float16)
+
+
+@pytest.fixture(scope="module")
+def blueprint():
+    return RECIPE.blueprint()
+
+
+@pytest.fixture
+def params(blueprint, random_params):
+    return split_backbone(random_params(blueprint))[1]
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def probabilities(blueprint, params, temperature):
+    """Of every caption, from a softmax over the allowed tokens alone."""
+    model = blueprint.bind(params)
+    inputs = np.pad(CAPTIONS[:, :-1], ((0, 0), (1, 0)), constant_values=START)
+    logits = model.decoder(model.read([SIGHT.repeat(len(inputs), 0)]), inputs, np.indices(inputs.shape)[1])
+    weights = jnp.exp(logits / temperature) * np.array([[0, 0, position > 0, 0, 1, 1] for position in range(LENGTH)])
+    each = jnp.take_along_axis(weights / weights.sum(-1, keepdims=True), CAPTIONS[..., None], -1)[..., 0]
+    return jnp.where(CAPTIONS == PAD, 1, each).prod(-1)
+
+
+def exact_gradient(blueprint, params, temperature):
+    """Of minus the expected reward."""
+    rewards = Reward(REFERENCES, VOCABULARY)(np.array([0]), CAPTIONS[None])[0]
+    gradient = jax.jit(jax.grad(lambda p: -probabilities(blueprint, p, temperature) @ rewards))(params)
+    return flat(gradient), rewards
+
+
+@pytest.mark.parametrize("unknown_bias", [-30, 5], ids=["unknown word is negligible", "unknown word is likeliest"])
+@pytest.mark.parametrize(("baseline", "share"), [("leave_one_out", 1), ("greedy", 1), ("mean", 0.5)])
+def test_the_expected_gradient_is_the_exact_one(blueprint, params, baseline, share, unknown_bias):
+    """The mean of n samples includes the sample itself, which shrinks the gradient by (n - 1) / n."""
+    params["decoder.word_bias"][UNKNOWN] = unknown_bias
+    exact, rewards = exact_gradient(blueprint, params, 0.8)
+    chances = np.asarray(jax.jit(lambda p: probabilities(blueprint, p, 0.8))(params))
+    assert chances.sum() == pytest.approx(1, abs=1e-5) and np.abs(exact).max() > 0.05
+    pairs = np.array(list(itertools.product(range(len(CAPTIONS)), repeat=2)))
+    columns = np.pad(pairs, ((0, 0), (0, 1)), constant_values=3) if baseline == "greedy" else pairs
+    advantages = np.subtract(*against_baseline(rewards[columns], baseline))
+    packed = pack(CAPTIONS[pairs], 6, advantages * chances[pairs].prod(1, keepdims=True) / 2)
+
+    def expected_loss(params, packed):
+        model = blueprint.bind(params)
+        return policy_loss(model.decoder, model.read([SIGHT.repeat(len(pairs), 0)]), packed, 0.8)[0]
+
+    np.testing.assert_allclose(flat(jax.jit(jax.grad(expected_loss))(params, packed)), share * exact, atol=2e-5)
+
+
+def self_critical(blueprint, sampler, baseline, samples=4):
+    options = SelfCriticalOptions(sampler, baseline, samples, 0.8, LENGTH, seed=0)
+    return SelfCritical(blueprint, OPTIMISER, options, Reward(REFERENCES, VOCABULARY), Layout())
+
+
+def copies(parts, count):
+    return Batch(np.zeros((parts, count), int), [np.broadcast_to(SIGHT, (parts, count, 2, 2, 4))], None)
+
+
+def test_the_whole_step_estimates_that_gradient_however_the_batch_is_divided(blueprint, params):
+    params["decoder.word_bias"][UNKNOWN] = 5
+    exact, _ = exact_gradient(blueprint, params, 0.8)
+    objective = self_critical(blueprint, "sample", "greedy")
+    state = start_state(params, objective.metrics)
+    whole, halves = (objective.gradients(state, copies(parts, 20_000 // parts))[0] for parts in (1, 2))
+    assert np.linalg.norm(flat(whole) - exact) < 0.05 * np.linalg.norm(exact)
+    np.testing.assert_allclose(flat(halves), flat(whole), atol=1e-4)
+
+
+def test_the_beam_sampler_rewards_the_likeliest_captions(blueprint, params):
+    """Only six prefixes compete before the last word, so a beam of eight is exact."""
+    _, rewards = exact_gradient(blueprint, params, 0.8)
+    likeliest = np.argsort(-jax.jit(lambda p: probabilities(blueprint, p, 0.8))(params))[:8]
+    objective = self_critical(blueprint, "beam", "mean", 8)
+    _, metrics = objective.gradients(start_state(params, objective.metrics), copies(1, 2))
+    assert metrics["reward"] == pytest.approx(rewards[likeliest].mean(), abs=1e-5)
+    assert metrics["caption_length"] == pytest.approx((CAPTIONS[likeliest] > UNKNOWN).sum() / 8)
+    assert metrics["bad_endings"] == pytest.approx(12.5 * sum(c[c > UNKNOWN][-1] == A for c in CAPTIONS[likeliest]))
+
+
+def test_the_end_token_gets_gradient_and_nothing_after_it_does():
+    packed = pack(np.array([[[A, END, PAD, PAD]]]), 4, np.ones((1, 1)))
+    gradient = jax.grad(lambda logits: policy_loss(lambda *_: logits, None, packed, 1.0)[0])(jnp.zeros((1, 4, 6)))
+    np.testing.assert_allclose(
+        gradient[0, :2], [[0, 0, 0, 0, -1 / 2, 1 / 2], [0, 0, -2 / 3, 0, 1 / 3, 1 / 3]], atol=1e-6
+    )
+    assert not gradient[0, 2:].any()
+
+
+def test_the_reward_counts_the_end_token():
+    ended, cut = (Reward(REFERENCES, VOCABULARY)(np.array([0]), np.array([[row]])) for row in ([A, DOG, END], [A, DOG]))
+    assert ended > cut > 0
+
+
+def test_label_smoothing_is_optaxs():
+    logits, targets = np.random.default_rng(0).normal(size=(2, 3, 7)), np.array([[1, 6, 0], [2, 2, 5]])
+    expected = optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(targets, 7), 0.1))
+    np.testing.assert_allclose(cross_entropy(jnp.asarray(logits), targets, 0.1), expected, rtol=1e-5)
+
+
+def test_scheduled_sampling_feeds_back_the_word_drawn_one_place_earlier():
+    packed = pack(np.full((200, 2, 4), 4), 8)
+    mixed = mix_in_own_words(lambda _, __, at: 99 * jax.nn.one_hot(at + 5, 9), None, packed, 0.25, jax.random.key(0))
+    replaced = np.asarray(mixed != packed.inputs)
+    assert not replaced[packed.positions == 0].any()
+    assert replaced[packed.positions > 0].mean() == pytest.approx(0.25, abs=0.04)
+    np.testing.assert_array_equal(mixed[replaced], packed.positions[replaced] + 4)
+
+
+def xe_step(objective, params, parts=1, step=0):
+    """Four images whose captions differ in length."""
+    batch = (
+        [SIGHT * np.float16([1, 2, 3, 4])[:, None, None, None]],
+        pack(CAPTIONS[[[0, 1], [1, 0], [7, 9], [13, 4]]], 6),
+    )
+    batch = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
+    return jax.device_get(objective.step(start_state(params, ["loss"], {"counters": {"step": step}}), *batch))
+
+
+def test_accumulation_gives_the_update_of_the_whole_batch(blueprint, params):
+    objective = CrossEntropy(blueprint, replace(OPTIMISER, clip_norm=0), 0, 0.1)
+    whole, halves = (xe_step(objective, params, parts) for parts in (1, 2))
+    assert halves.totals["loss"] == pytest.approx(whole.totals["loss"], rel=1e-5)
+    np.testing.assert_allclose(flat(halves.adam), flat(whole.adam), atol=1e-6)
+
+
+def test_the_step_samples_only_once_the_schedule_says_so(blueprint, params):
+    schedule = replace(OPTIMISER.schedule, sampling_increase=1)
+    objective = CrossEntropy(blueprint, replace(OPTIMISER, schedule=schedule), 0, 0.1)
+    first, before, after = (float(xe_step(objective, params, step=step).totals["loss"]) for step in (0, 29, 30))
+    assert first == before != after
+
+
+def test_the_update_is_clipped_adamw_with_the_backbones_own_rate():
+    rng = np.random.default_rng(0)
+    names = ("backbone.a.kernel", "b.kernel", "b.bias")
+    expected, *gradients = ({name: rng.normal(size=3).astype(np.float32) for name in names} for _ in range(4))
+    state = start_state(expected, ["loss"])
+    rates = {"head": optax.adamw(4e-4, weight_decay=0.5), "slow": optax.adamw(1e-5, weight_decay=0.5)}
+    groups = optax.partition(
+        rates | {"plain": optax.adam(4e-4)}, dict(zip(names, ("slow", "head", "plain"), strict=True))
+    )
+    oracle = optax.chain(optax.clip_by_global_norm(1), groups)
+    moments = oracle.init(expected)
+    for gradient in gradients:
+        state = jax.jit(replace(OPTIMISER, weight_decay=0.5).update)(state, gradient, {"loss": 1.0})
+        updates, moments = oracle.update(gradient, moments, expected)
+        expected = optax.apply_updates(expected, updates)
+    np.testing.assert_allclose(ravel_pytree(state.params)[0], ravel_pytree(expected)[0], rtol=0, atol=3e-7)
+
+
+@pytest.mark.parametrize(("loss", "gradient"), [(np.nan, 1.0), (1.0, np.inf)])
+def test_a_non_finite_step_is_skipped_counted_and_lowers_the_loss_scale(loss, gradient):
+    update = jax.jit(replace(OPTIMISER, scales_loss=True).update)
+    before = start_state({"w": np.float32([1])}, ["loss"])
+    after = update(before, {"w": np.float32([gradient])}, {"loss": loss})
+    np.testing.assert_array_equal(flat(after._replace(counters={})), flat(before._replace(counters={})))
+    assert [after.counters[name] for name in ("step", "skipped", "loss_scale")] == [1, 1, 2**14]
+    recovered = update(after, {"w": np.float32([2**13])}, {"loss": 1.0})
+    assert recovered.totals["gradient_norm"] == 0.5 and recovered.params["w"] < 1
+    assert [recovered.counters[name] for name in ("skipped", "skipped_in_a_row")] == [1, 0]
