@@ -8,12 +8,13 @@ FOLDER is filled on the first run. The images are empty files, since opening rea
 import argparse
 import json
 import random
-import resource
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+from workload import resident_peak
 
 from osic_jax.data.dataset import DataOptions, open_dataset
 
@@ -84,7 +85,7 @@ def measure(path: Path) -> None:
     wall, cpu = time.perf_counter(), time.process_time()
     dataset = open_dataset(DataOptions(str(path)))
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resident_peak()
     images = sum(map(len, dataset.splits.values()))
     print(
         f"{dataset.format:<9} {images:>9,} images  {path.stat().st_size / 1e6:>5.0f} MB file  "

@@ -6,33 +6,20 @@ Without DATA it generates references of COCO's size.
 """
 
 import argparse
-import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from itertools import islice
 
 import numpy as np
 from pycocoevalcap.cider.cider import Cider
+from workload import SAMPLES, Words, generate, resident_peak
 
 from osic_jax.data.dataset import DataOptions, open_dataset
 from osic_jax.data.text import tokenize
 from osic_jax.metrics.cider import CiderD
 
-Words = list[str]
-SAMPLES = 5  # An image.
 WIDTH = 20
-
-
-def generate(images: int = 113_287) -> list[list[Words]]:
-    """Five captions an image, of 10.5 words on average, drawn by Zipf's law from 27,000."""
-    rng = np.random.default_rng(0)
-    vocabulary = np.array([f"w{i}" for i in range(27_000)], object)
-    odds = np.arange(1, len(vocabulary) + 1) ** -1.2
-    lengths = 7 + rng.poisson(3.5, (images, 5))
-    words = iter(rng.choice(vocabulary, lengths.sum(), p=odds / odds.sum()))
-    return [[list(islice(words, length)) for length in row] for row in lengths.tolist()]
 
 
 def near_miss(captions: list[Words], other: Words, rng: np.random.Generator) -> Words:
@@ -89,8 +76,7 @@ def main() -> None:
     start = time.process_time()
     scorer = CiderD(references, end_token=True)
     seconds = time.process_time() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"preparing {len(references):,} images: {seconds:.1f} s; peak of the process {peak / 1e9:.2f} GB")
+    print(f"preparing {len(references):,} images: {seconds:.1f} s; peak of the process {resident_peak() / 1e9:.2f} GB")
     for size in (40, 320):
         times = time_batches(scorer, references, size)
         print(

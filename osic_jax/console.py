@@ -27,7 +27,7 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, done: int = 0, hidden: bool = False) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int | None, done: int = 0, hidden: bool = False) -> Iterator[Callable[..., None]]:
     """Yields `advance(count=1, note=None)`. Draws a bar on a terminal, and writes rare lines to a log."""
     console = _console()
     bar = Progress(
@@ -54,7 +54,7 @@ def progress(title: str, total: int, done: int = 0, hidden: bool = False) -> Ite
             last_line = time.monotonic()
             task = bar.tasks[0]
             left = "" if task.time_remaining is None else f"{timedelta(seconds=task.time_remaining)} left"
-            say("  ".join(filter(None, [f"{title} {task.completed:.0f}/{total}", task.fields["note"], left])))
+            say("  ".join(filter(None, [f"{title} {task.completed:.0f}/{total or '?'}", task.fields["note"], left])))
 
     with bar if console.is_terminal and not hidden else contextlib.nullcontext():
         yield advance

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from osic_jax.config import Values
 from osic_jax.errors import OsicError
+from osic_jax.model.layers import Compute
 
 _SMALLEST_SHARDED = 256  # Gathering a smaller array costs more than keeping it whole.
 
@@ -52,16 +54,27 @@ def describe_devices() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
+def _generation(device: Any) -> int | None:
+    """An NVIDIA card's major compute capability."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else None
+
+
 def choose_precision(asked: str, device: Any) -> str:
     """Turns `auto` into the fastest precision that `device` has."""
     if asked != "auto":
         return asked
     if device.platform == "cpu":
         return "float32"
-    generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if not generation.isdigit():  # Not an NVIDIA card.
-        return "bfloat16"
-    return "bfloat16" if int(generation) >= 8 else "float16" if int(generation) == 7 else "float32"
+    generation = _generation(device)
+    return "bfloat16" if generation is None or generation >= 8 else "float16" if generation == 7 else "float32"
+
+
+def choose_compute(values: Values, devices: Sequence[Any]) -> Compute:
+    dtype = choose_precision(values["train.precision"], devices[0])
+    # cuDNN's attention is first tried on one device, which says nothing of how it would be partitioned.
+    fused = dtype != "float32" and len(devices) == 1 and (_generation(devices[0]) or 0) >= 8
+    return Compute(dtype, values["train.remat"], "cudnn" if fused and values["train.attention"] == "auto" else None)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
 """Scores a run's checkpoint on a split."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from osic_jax.config import KEYS, Role, data_options_of, parse
+from osic_jax.config import data_options_of
 from osic_jax.console import say
 from osic_jax.data.check import usable
 from osic_jax.data.dataset import open_dataset
@@ -15,22 +14,15 @@ from osic_jax.data.text import tokenize
 from osic_jax.devices import Layout, describe_devices, explaining_out_of_memory
 from osic_jax.errors import OsicError
 from osic_jax.features import cached_features
-from osic_jax.files import write_json
 from osic_jax.generation import SearchOptions
 from osic_jax.metrics.statistics import caption_statistics
 from osic_jax.model.layers import Compute
-from osic_jax.runs.folder import FORMAT_VERSION, RunFolder
+from osic_jax.runs.documents import FORMAT_VERSION
+from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.recipe import Recipe
-from osic_jax.scoring import score_captions
+from osic_jax.runs.scores import write_captions, write_scores
+from osic_jax.scoring import score_each
 from osic_jax.split_decoder import SplitDecoder
-
-
-def overridden(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
-    values = parse(overrides)
-    for name in values:
-        if not name.startswith(("data.", "decode.")) or KEYS[name].role is Role.SHAPE:
-            raise OsicError(f"{name} was settled in training. Here only data.* and decode.* keys can change.")
-    return dataclasses.replace(recipe, values=recipe.values | values)
 
 
 def caption_records(recipe: Recipe, params: Mapping[str, Any], records: Sequence[Record]) -> list[str]:
@@ -60,7 +52,7 @@ def evaluate(
     """
     run = RunFolder(workdir)
     trained = run.recipe()
-    recipe = overridden(trained, overrides or {})
+    recipe = trained.overridden(overrides or {})
     values = recipe.values
     restored = run.checkpoints.weights(checkpoint)
     dataset = open_dataset(data_options_of(values), run.stored_split())
@@ -75,16 +67,14 @@ def evaluate(
         raise OsicError(f"Can't write to {folder}. Evaluate a copy of the run.")
 
     captions = caption_records(recipe, restored.params, records)
-    # The captions are safe before scoring starts, and never lie beside the scores of other captions.
-    (folder / "scores.json").unlink(missing_ok=True)
-    results = [{"image_id": r.id, "caption": caption} for r, caption in zip(records, captions, strict=True)]
-    write_json(folder / "captions.json", results)
+    write_captions(folder, [record.id for record in records], captions)  # Safe before scoring starts.
 
     train = dataset.splits.get("train", [])
     was_trained_on = values["data.path"] == trained.values["data.path"] or len(train) == trained.data["train"]["images"]
     seen = (tokenize(text) for record in train for text in record.captions) if was_trained_on else None
+    official, by_image = score_each(captions, [record.captions for record in records])
     scores = {
-        **score_captions(captions, [record.captions for record in records]),
+        **official,
         **caption_statistics([caption.split() for caption in captions], seen),
         "data": values["data.path"],
         "split": split,
@@ -94,5 +84,5 @@ def evaluate(
         "step": restored.step,
         "format_version": FORMAT_VERSION,
     }
-    write_json(folder / "scores.json", scores)
+    write_scores(folder, scores, by_image.tolist())
     return scores

@@ -13,6 +13,16 @@ from osic_jax.model.osic import OSIC, OSICConfig
 from osic_jax.model.parameters import Blueprint, split_backbone
 
 
+def extraction_batch_size() -> int:
+    """A CPU is fastest while a batch's activations stay in its cache."""
+    return 4 if jax.default_backend() == "cpu" else 32
+
+
+def extractor(blueprint: Blueprint[OSIC]) -> Any:
+    """A compiled `extract(params, pixels) -> features`."""
+    return jax.jit(lambda params, pixels: blueprint.bind(params).features(pixels))
+
+
 def cached_features(
     config: OSICConfig, compute: Compute, params: Mapping[str, Any], images: Sequence[ImageSource]
 ) -> CachedFeatures | None:
@@ -21,8 +31,6 @@ def cached_features(
     identity = repr((weights_digest(weights), config.backbone, compute.dtype))
     blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
     on_device = jax.device_put(weights, jax.local_devices()[0])
-    extract = jax.jit(lambda params, pixels: blueprint.bind(params).features(pixels))
-    # A CPU is fastest while a batch's activations stay in its cache.
-    batch_size = 4 if jax.default_backend() == "cpu" else 32
+    extract = extractor(blueprint)
     cache = FeatureCache(identity, config.feature_shapes, config.backbone.image_size)
-    return cache.fill(images, lambda pixels: extract(on_device, pixels), batch_size)
+    return cache.fill(images, lambda pixels: extract(on_device, pixels), extraction_batch_size())

@@ -20,9 +20,9 @@ from osic_jax.errors import OsicError
 from osic_jax.metrics import official
 from osic_jax.metrics.java import JavaError
 from osic_jax.metrics.results_file import Result, parse_results
+from osic_jax.metrics.statistics import bootstrap_interval
 
 _Id = int | str
-_RESAMPLES = 2000
 _MOST_NAMED = 10
 
 
@@ -31,6 +31,13 @@ def score_captions(captions: Sequence[str], references: Sequence[Sequence[str]])
 
     Where Java is missing, fails or hangs, a warning says so, METEOR is None and "tokenizer" may be "osic".
     """
+    return score_each(captions, references)[0]
+
+
+def score_each(
+    captions: Sequence[str], references: Sequence[Sequence[str]]
+) -> tuple[dict[str, Any], Float[np.ndarray, "n"]]:
+    """As `score_captions`, with each image's CIDEr too."""
     if len(captions) != len(references):
         raise ValueError(f"got {len(captions)} captions for {len(references)} images")
     if len(captions) == 0 or any(isinstance(truths, str) or len(truths) == 0 for truths in references):
@@ -46,15 +53,16 @@ def score_captions(captions: Sequence[str], references: Sequence[Sequence[str]])
     cider = 100 * official.cider_by_image(candidates, truths)
     if len(cider) == 1:
         warn("CIDEr is 0 for a single image, because its word weights come from the scored set.")
-    return {
+    scores = {
         **{f"BLEU-{n}": 100 * score for n, score in enumerate(official.bleu(candidates, truths), 1)},
         "METEOR": _meteor(candidates, truths) if tokenizer == "ptb" else None,
         "ROUGE-L": 100 * official.rouge_l(candidates, truths),
         "CIDEr": float(cider.mean()),
-        "CIDEr-95%": _bootstrap_interval(cider) if len(cider) > 1 else None,
+        "CIDEr-95%": bootstrap_interval(cider) if len(cider) > 1 else None,
         "images": len(captions),
         "tokenizer": tokenizer,
     }
+    return scores, cider
 
 
 def _tokenize(captions: Sequence[str], references: Sequence[str]) -> tuple[str, list[str], list[str]]:
@@ -85,13 +93,6 @@ def _meteor(candidates: Sequence[str], truths: Sequence[Sequence[str]]) -> float
     except JavaError as error:
         warn(f"{error}, so METEOR is null. It needs about 1.2 GB of free memory.")
         return None
-
-
-def _bootstrap_interval(scores: Float[np.ndarray, "n"]) -> list[float]:
-    """The middle 95% of the mean over resampled images. Sorting makes it independent of their order."""
-    rng, scores = np.random.default_rng(0), np.sort(scores)
-    means = [rng.choice(scores, len(scores)).mean() for _ in range(_RESAMPLES)]
-    return np.percentile(means, [2.5, 97.5]).tolist()
 
 
 def score_results(path: Path, options: DataOptions, split: str | None = None, subset: bool = False) -> dict[str, Any]:

@@ -1,8 +1,10 @@
+import itertools
 import json
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tiny import MAIN, flags
 
 import osic_jax
 from osic_jax.cli import main
+from osic_jax.cli.reference import reference
 
 
 @pytest.mark.parametrize(
@@ -31,6 +34,12 @@ from osic_jax.cli import main
         ("--workdir x", "--config"),
         ("evaluate --workdir x", "Did you mean eval"),
         ("eval --workdir x", "not a run's folder"),
+        ("caption --model runs x.jpg", "no run or export at runs"),
+        ("caption --n-best 2 --coco x.jpg", "--n-best"),
+        ("sweep table5 --config demo_xe --workdir runs/s", "figure5, table4"),
+        ("sweep table4 --config demo_xe --workdir runs/s --seeds 1-3", "such as 1,2,3"),
+        ("sweep table4 --config demo_xe --workdir runs/s --index 10", "from 0 to 9"),
+        ("sweep table4 --config cpu_xe --workdir runs/s", "--config.data.path="),
         ("check-data x --config.seed=1", "only data.* keys"),
     ],
 )
@@ -81,6 +90,31 @@ def test_caption_goes_on_past_an_unreadable_image(tiny, xe_run, tmp_path, capsys
     assert set(bad_entry) == {"image", "error"} and good_entry["image"] == str(good)
     picture = Image.open(good)
     assert osic_jax.Captioner.load(xe_run)([picture, np.asarray(picture)]) == [good_entry["caption"]] * 2
+
+
+def test_n_best_and_coco_results(tiny, xe_run, tmp_path, capsys):
+    for number in (0, 1):
+        shutil.copy(f"{tiny['data.path']}/images/{number}.png", tmp_path / f"COCO_val2014_00000000004{number}.jpg")
+    assert main(["caption", "--model", str(xe_run), "--json", "--n-best", "3", str(tmp_path)]) == 0
+    entries = json.loads(capsys.readouterr().out)
+    for entry in entries:
+        captions, log_probs = zip(*(each.values() for each in entry["n_best"]), strict=True)
+        assert len(set(captions)) == 3 and captions[0] == entry["caption"] and np.exp(log_probs).sum() < 1
+    assert main(["caption", "--model", str(xe_run), "--beam-size", "3", "--coco", str(tmp_path)]) == 0
+    assert json.loads(capsys.readouterr().out) == [
+        {"image_id": 40 + i, "caption": entry["caption"]} for i, entry in enumerate(entries)
+    ]
+    assert osic_jax.Captioner.load(xe_run, beam_size=3)(tmp_path) == [entry["caption"] for entry in entries]
+
+
+def test_a_captioner_reads_one_batch_ahead_at_most(xe_run):
+    endless = (np.full((8, 8, 3), number % 256, np.uint8) for number in itertools.count())
+    assert next(osic_jax.Captioner.load(xe_run).describe(endless)).captions
+    assert next(endless)[0, 0, 0] == 32
+
+
+def test_the_reference_is_what_the_program_prints():
+    assert (Path(__file__).parents[1] / "docs/reference.md").read_text() == reference(), "run `make docs`"
 
 
 def test_eval_and_score_print_the_same_json(tiny, xe_run, tmp_path, capsys, without_java):

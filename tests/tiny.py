@@ -23,9 +23,10 @@ TINY = {
     "train.learning_rate": 0.02,
     "train.checkpoint_every": 4,
     "train.log_every": 5,
+    "train.report": False,
 }
 TINY_SCST = {"train.epochs": 3, "train.batch_size": 8, "train.checkpoint_every": 4, "train.log_every": 5}
-TINY_SCST |= {"scst.sampler": "sample", "scst.samples": 2, "train.validations_per_epoch": 1}
+TINY_SCST |= {"scst.sampler": "sample", "scst.samples": 2, "train.validations_per_epoch": 1, "train.report": False}
 
 
 def flags(overrides):

@@ -8,7 +8,18 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from osic_jax.cli import caption, check_data, coco_submission, config_keys, evaluate, score, train
+from osic_jax.cli import (
+    caption,
+    check_data,
+    coco_submission,
+    config_keys,
+    evaluate,
+    export,
+    report,
+    score,
+    sweep,
+    train,
+)
 from osic_jax.errors import OsicError
 
 # Each module has `add_arguments(parser)` and `run(args)`.
@@ -18,6 +29,9 @@ COMMANDS = {
     "caption": (caption, "caption images and folders"),
     "score": (score, "score a COCO-format results file"),
     "check-data": (check_data, "describe a data set and list its problems"),
+    "export": (export, "write a small folder for inference"),
+    "sweep": (sweep, "train and compare variants of a config"),
+    "report": (report, "write report.html for a run or a sweep"),
     "coco-submission": (coco_submission, "write the zip for the COCO test server"),
     "config-keys": (config_keys, "list every config key"),
 }

@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prepare_for_jax()
-    from osic_jax.evaluation import caption_records, overridden
+    from osic_jax.evaluation import caption_records
     from osic_jax.runs.folder import RunFolder
     from osic_jax.submission import write_submission
 
     folder = RunFolder(args.workdir)
     # These images are seen once, so their features aren't worth the disk.
-    recipe = overridden(folder.recipe(), {"data.cache_features": False, **decoding_overrides(args)})
+    recipe = folder.recipe().overridden({"data.cache_features": False, **decoding_overrides(args)})
     params = folder.checkpoints.weights(args.checkpoint).params
     write_submission(args.data, args.out, functools.partial(caption_records, recipe, params))
     print(args.out)

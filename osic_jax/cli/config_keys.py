@@ -9,13 +9,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Prints a Markdown table."
 
 
-def run(args: argparse.Namespace) -> int:
+def table() -> str:
     from osic_jax.config import KEYS, Role
 
-    refuse_overrides(args)
-    print("| Key | Default | Meaning | May change on a resume |\n| --- | --- | --- | --- |")
+    lines = ["| Key | Default | Meaning | May change on a resume |", "| --- | --- | --- | --- |"]
     for name, key in KEYS.items():
         default = f"`{key.default}`" if key.default != "" else ""
         choices = f" ({key.valid.text})" if key.valid and isinstance(key.default, str) else ""
-        print(f"| `{name}` | {default} | {key.meaning}{choices} | {'yes' if key.role is Role.FREE else ''} |")
+        lines.append(f"| `{name}` | {default} | {key.meaning}{choices} | {'yes' if key.role is Role.FREE else ''} |")
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> int:
+    refuse_overrides(args)
+    print(table())
     return 0

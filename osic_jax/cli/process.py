@@ -11,7 +11,7 @@ from osic_jax.files import cache_dir
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
-def _reuse_freed_memory() -> None:
+def reuse_freed_memory() -> None:
     """On a CPU, XLA allocates a step's scratch memory anew each time, and glibc would map fresh pages for it."""
     if platform.libc_ver()[0] == "glibc" and importlib.util.find_spec("jax_plugins") is None:
         mallopt = ctypes.CDLL(None).mallopt
@@ -34,5 +34,5 @@ def _keep_compiled_programs() -> None:
 
 def prepare_for_jax() -> None:
     """Must come before JAX starts its threads."""
-    _reuse_freed_memory()
+    reuse_freed_memory()
     _keep_compiled_programs()

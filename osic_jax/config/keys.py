@@ -107,9 +107,11 @@ KEYS: dict[str, Key] = {
     "train.log_every": Key(50, "Steps between lines of `metrics.jsonl`", at_least(1), FREE),
     "train.max_skipped_steps": Key(25, "Non-finite steps in a row that stop the run", at_least(1), FREE),
     "train.precision": Key("auto", "Of matrix products; `auto` suits the device", one_of("auto", "float32", "bfloat16", "float16"), FREE),
+    "train.attention": Key("auto", "`auto` uses cuDNN's where it works", one_of("auto", "xla"), FREE),
     "train.remat": Key(False, "Recompute backbone blocks in the backward pass, to save memory", role=FREE),
     "train.micro_batches": Key(1, "Accumulate each batch's gradient in this many parts, to save memory", at_least(1), FREE),
     "train.shard_parameters": Key(False, "Spread weights and optimiser state over the devices", role=FREE),
+    "train.report": Key(True, "Write `report.html` at the end", role=FREE),
     "train.expects_gpu": Key(True, "Warn if only a CPU is found", role=FREE),
 
     "scst.sampler": Key("sample", "Where the captions to reward come from", one_of("sample", "beam")),

@@ -4,6 +4,7 @@ import os
 import runpy
 import traceback
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -33,20 +34,24 @@ def _find(name: str) -> Path:
     raise OsicError(f"There is no config {name}. Give a .py file, or one of: {', '.join(bundled_names())}.")
 
 
-def load_config(name: str | os.PathLike[str] | None = None) -> ConfigDict:
-    """The config in a file, the bundled one of that name, or with no name the defaults."""
-    if name is None:
-        return ConfigDict(nest(defaults())).lock()
-    path = _find(os.fspath(name))
+def call_in_file(path: Path, function: str) -> Any:
+    """What the function of that name returns, or None if the file has none."""
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        config = get_config() if get_config else None
+        return runpy.run_path(str(path)).get(function, lambda: None)()
     except OsicError:
         raise
     except Exception as error:  # The file is the user's program, and may raise anything.
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}" if lines else str(path)
         raise OsicError(f"{where}: {type(error).__name__}: {error}") from error
+
+
+def load_config(name: str | os.PathLike[str] | None = None) -> ConfigDict:
+    """The config in a file, the bundled one of that name, or with no name the defaults."""
+    if name is None:
+        return ConfigDict(nest(defaults())).lock()
+    path = _find(os.fspath(name))
+    config = call_in_file(path, "get_config")
     if not isinstance(config, ConfigDict):
         raise OsicError(f"{path} must define get_config(), which returns a ConfigDict such as load_config('cpu_xe').")
     return config

@@ -31,8 +31,10 @@ def pack(captions: Int[np.ndarray, "B N L"], length: int, weights: Float[np.ndar
     return Packed(rows(inputs), rows(position), rows(captions[image, caption, position]), rows(weight, np.float32))
 
 
-def choose_buckets(row_lengths: Int[np.ndarray, "images"], batch_size: int, shares: Sequence[float]) -> list[int]:
-    """Lengths that hold the longest row of these shares of all batches, and one that holds any."""
+def choose_buckets(row_lengths: Int[np.ndarray, "images"], batch_size: int, frozen: bool) -> list[int]:
+    """Lengths that hold the longest row of certain shares of all batches, and one that holds any."""
+    # Beside a trained backbone padding costs little, and another compilation costs much.
+    shares = (0.5, 0.9) if frozen else (0.99,)
     # A batch's longest row is below the q-th quantile with probability q ** batch_size.
     quantiles = np.quantile(row_lengths, [share ** (1 / batch_size) for share in (*shares, 1)])
     return sorted({int(-(-quantile // 8) * 8) for quantile in quantiles})

@@ -1,7 +1,11 @@
-"""What scores hide: captions that stop mid-phrase, shrink, or copy the training set."""
+"""What a score hides: its noise, and captions that stop mid-phrase, shrink, or copy the training set."""
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from jaxtyping import Float
+
+_RESAMPLES = 2000
 # Words that often end a whole sentence ("a hat on", "drives by", "next to her") are left out.
 BAD_LAST_WORDS = frozenset(
     {"a", "an", "the", "his", "its", "their", "and", "or", "but", "while", "as", "is", "are", "has"}
@@ -11,6 +15,13 @@ BAD_LAST_WORDS = frozenset(
 _DANGLING_BEFORE_ON = frozenset(
     {"is", "are", "sits", "sitting", "stands", "standing", "laying", "lying", "riding", "walking", "parked"}
 )
+
+
+def bootstrap_interval(scores: Float[np.ndarray, "n"]) -> list[float]:
+    """The middle 95% of the mean over resampled images. Sorting makes it independent of their order."""
+    rng, scores = np.random.default_rng(0), np.sort(scores)
+    means = [rng.choice(scores, len(scores)).mean() for _ in range(_RESAMPLES)]
+    return np.percentile(means, [2.5, 97.5]).tolist()
 
 
 def has_bad_ending(words: Sequence[str]) -> bool:

@@ -20,6 +20,7 @@ from osic_jax.model.layers import (
     Key,
     SelfAttention,
     attend,
+    attention_weights,
     dropout,
     layer_norm,
     linear,
@@ -60,8 +61,8 @@ class DecoderLayer(nnx.Module):
         key: Key = None,
         cache: KeysValues | None = None,
         offset: Int[Array, ""] | int = 0,
-    ) -> tuple[Float[Array, "B Q D"], KeysValues]:
-        """With a `cache`, this call's keys and values are written into it at `offset`."""
+    ) -> tuple[Float[Array, "B Q D"], KeysValues, Float[Array, "B H Q d"]]:
+        """Also returns its keys and values, which go into `cache` at `offset`, and its queries of the image."""
         first, second, third = split(key, 3)
         query, keys, values = self.self_attention.project(self.self_norm(x))
         if cache is not None:
@@ -70,7 +71,7 @@ class DecoderLayer(nnx.Module):
         x += dropout(self.self_attention.out(attend(query, keys, values, mask=mask)), self.rate, first)
         query = split_heads(self.cross_query(self.cross_norm(x)), self.heads)
         x += dropout(self.cross_out(attend(query, *image)), self.rate, second)
-        return x + dropout(self.mlp(self.mlp_norm(x)), self.rate, third), (keys, values)
+        return x + dropout(self.mlp(self.mlp_norm(x)), self.rate, third), (keys, values), query
 
 
 class Decoder(nnx.Module):
@@ -104,22 +105,31 @@ class Decoder(nnx.Module):
         logits = jnp.einsum("bqd,vd->bqv", self.norm(x).astype(dtype), self.words[...].astype(dtype))
         return logits.astype(jnp.float32) + self.word_bias[...]
 
-    def __call__(
-        self,
-        image: Sequence[KeysValues],
-        tokens: Int[Array, "B P"],
-        positions: Int[Array, "B P"],
-        key: Key = None,
-    ) -> Float[Array, "B P V"]:
-        """Teacher forcing over packed rows. `positions` starts again at 0 with each caption."""
+    def _teacher_forced(
+        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key
+    ) -> tuple[Float[Array, "B P D"], list[Float[Array, "B H P d"]]]:
         index = jnp.arange(tokens.shape[1])
         caption_start = index - positions
         mask = (index <= index[:, None]) & (index >= caption_start[:, :, None])
         first, *keys = split(key, 1 + len(self.layers))
-        x = dropout(self._embed(tokens, positions), self.rate, first)
+        x, queries = dropout(self._embed(tokens, positions), self.rate, first), []
         for layer, layer_image, layer_key in zip(self.layers, image, keys, strict=True):
-            x, _ = layer(x, layer_image, mask[:, None], layer_key)
-        return self._logits(x)
+            x, _, query = layer(x, layer_image, mask[:, None], layer_key)
+            queries.append(query)
+        return x, queries
+
+    def __call__(
+        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key = None
+    ) -> Float[Array, "B P V"]:
+        """Teacher forcing over packed rows. `positions` starts again at 0 with each caption."""
+        return self._logits(self._teacher_forced(image, tokens, positions, key)[0])
+
+    def gaze(
+        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"]
+    ) -> Float[Array, "B P T"]:
+        """The attention over the image with which each next word is predicted, averaged over layers and heads."""
+        _, queries = self._teacher_forced(image, tokens, positions, None)
+        return jnp.stack([attention_weights(q, keys) for q, (keys, _) in zip(queries, image, strict=True)]).mean((0, 2))
 
     def empty_cache(self, image: Sequence[KeysValues], slots: int) -> list[KeysValues]:
         """Room for `slots` words an image: L * N."""
@@ -142,6 +152,6 @@ class Decoder(nnx.Module):
         x = self._embed(tokens, position)
         updated = []
         for layer, layer_image, layer_cache in zip(self.layers, image, cache, strict=True):
-            x, layer_cache = layer(x, layer_image, mask, cache=layer_cache, offset=position * rows)
+            x, layer_cache, _ = layer(x, layer_image, mask, cache=layer_cache, offset=position * rows)
             updated.append(layer_cache)
         return self._logits(x), updated

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt8, UInt32
 
+from osic_jax.model.fused_attention import fused_attention
+
 Key = PRNGKeyArray | None
 MASKED = -1e9  # Finite, so that a row with nothing to attend to gives no NaN.
 
@@ -27,6 +29,7 @@ class Compute:
 
     dtype: str = "float32"  # Of matrix products. Parameters, norms, softmax and residuals stay float32.
     remat: bool = False  # Recompute each backbone block in the backward pass.
+    attention: str | None = None  # A fused kernel for the encoder, by its name in `jax.nn.dot_product_attention`.
 
 
 def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> nnx.Linear:
@@ -50,23 +53,39 @@ def _scramble(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     return x ^ (x >> 16)
 
 
-def dropout(x: Float[Array, "..."], rate: float, key: Key, shape: tuple[int, ...] | None = None) -> Float[Array, "..."]:
+def dropout(
+    x: Float[Array, "..."], rate: float | Float[Array, ""], key: Key, shape: tuple[int, ...] | None = None
+) -> Float[Array, "..."]:
     """Inverted dropout, with a mask of `shape` that broadcasts against `x`.
 
     The mask is a keyed hash of each element's index. That fuses with its neighbours, where
     `jax.random` spends twenty rounds and a buffer on every mask.
     """
-    if key is None or rate == 0:
+    if key is None or (not isinstance(rate, jax.Array) and rate == 0):
         return x
     shape = shape or x.shape
     first, second = jax.random.key_data(key)[:2]
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    keep = _scramble(_scramble(index + first) ^ second) >= jnp.uint32(rate * 2**32)
-    return jnp.where(keep, x / (1 - rate), 0)
+    keep = _scramble(_scramble(index + first) ^ second) >= jnp.uint32(rate * 2.0**32)
+    return jnp.where(keep, x / (1 - rate), 0).astype(x.dtype)
 
 
 def split_heads(x: Float[Array, "*B T D"], heads: int) -> Float[Array, "*B H T d"]:
     return x.reshape(*x.shape[:-1], heads, -1).swapaxes(-2, -3)
+
+
+def attention_weights(
+    query: Float[Array, "*B H Q d"],
+    keys: Float[Array, "*B H K d"],
+    bias: Float[Array, "*#B #H Q K"] | None = None,
+    mask: Bool[Array, "*#B #H Q K"] | None = None,
+) -> Float[Array, "*B H Q K"]:
+    scores = jnp.einsum("...qd,...kd->...qk", query * query.shape[-1] ** -0.5, keys).astype(jnp.float32)
+    if bias is not None:
+        scores += bias
+    if mask is not None:
+        scores = jnp.where(mask, scores, MASKED)
+    return jax.nn.softmax(scores)
 
 
 def attend(
@@ -78,19 +97,14 @@ def attend(
     mask: Bool[Array, "*#B #H Q K"] | None = None,
 ) -> Float[Array, "*B Q D"]:
     """Scaled dot-product attention, with the heads joined again."""
-    scores = jnp.einsum("...qd,...kd->...qk", query * query.shape[-1] ** -0.5, keys).astype(jnp.float32)
-    if bias is not None:
-        scores += bias
-    if mask is not None:
-        scores = jnp.where(mask, scores, MASKED)
-    out = jnp.einsum("...qk,...kd->...qd", jax.nn.softmax(scores).astype(values.dtype), values)
+    out = jnp.einsum("...qk,...kd->...qd", attention_weights(query, keys, bias, mask).astype(values.dtype), values)
     out = out.swapaxes(-2, -3)
     return out.reshape(*out.shape[:-2], -1)
 
 
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.heads = heads
+        self.heads, self.kernel = heads, compute.attention
         self.qkv = linear(width, 3 * width, compute, rngs)
         self.out = linear(width, width, compute, rngs)
 
@@ -99,13 +113,10 @@ class SelfAttention(nnx.Module):
         return [split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1)]
 
     def __call__(
-        self,
-        x: Float[Array, "*B T D"],
-        *,
-        bias: Float[Array, "*#B #H T T"] | None = None,
-        mask: Bool[Array, "*#B #H T T"] | None = None,
-    ) -> Float[Array, "*B T D"]:
-        return self.out(attend(*self.project(x), bias=bias, mask=mask))
+        self, x: Float[Array, "B *W T D"], bias: Float[Array, "*#W H T T"] | None = None
+    ) -> Float[Array, "B *W T D"]:
+        fused = fused_attention(self.kernel, self.qkv(x), self.heads, bias) if self.kernel else None
+        return self.out(attend(*self.project(x), bias=bias) if fused is None else fused)
 
 
 def exact_gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:

@@ -1,7 +1,10 @@
 """The Swin Transformer (Liu et al., 2021), without its classifier. A sight is a stage's output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -24,6 +27,7 @@ from osic_jax.model.layers import (
 # The reference code's value. It is small enough that trained weights can see through it a little,
 # so parity needs exactly this.
 _ACROSS_THE_SEAM = -100.0
+_SCANNED_DEPTH = 8  # A loop compiles faster, but copies the weights. Swin-S, -B and -L have a stage of 18.
 
 
 @dataclass(frozen=True)
@@ -58,17 +62,8 @@ def _seams(side: int, window: int, shift: int) -> Bool[np.ndarray, "W T T"]:
 
 
 class SwinBlock(nnx.Module):
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        window: int,
-        shift: int,
-        drop_path: float,
-        compute: Compute,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.window, self.shift, self.drop_path = window, shift, drop_path
+    def __init__(self, width: int, heads: int, window: int, shift: int, compute: Compute, rngs: nnx.Rngs) -> None:
+        self.window, self.shift = window, shift
         self.attention_norm = layer_norm(width, rngs)
         self.attention = SelfAttention(width, heads, compute, rngs)
         self.position_bias = nnx.Param(0.02 * rngs.normal(((2 * window - 1) ** 2, heads)))
@@ -87,11 +82,13 @@ class SwinBlock(nnx.Module):
         x = x.reshape(batch, side, side, channels)
         return jnp.roll(x, self.shift, (1, 2)) if self.shift else x
 
-    def __call__(self, x: Float[Array, "B h h c"], key: Key = None) -> Float[Array, "B h h c"]:
+    def __call__(
+        self, x: Float[Array, "B h h c"], drop_path: float | Float[Array, ""], key: Key
+    ) -> Float[Array, "B h h c"]:
         first, second = split(key, 2)
         per_image = (len(x), 1, 1, 1)  # Stochastic depth drops a whole branch for an image.
-        x += dropout(self._attend_in_windows(self.attention_norm(x)), self.drop_path, first, per_image)
-        return x + dropout(self.mlp(self.mlp_norm(x)), self.drop_path, second, per_image)
+        x += dropout(self._attend_in_windows(self.attention_norm(x)), drop_path, first, per_image)
+        return x + dropout(self.mlp(self.mlp_norm(x)), drop_path, second, per_image)
 
 
 class PatchMerging(nnx.Module):
@@ -110,27 +107,45 @@ class Swin(nnx.Module):
         self.config, self.compute = config, compute
         self.embed = linear(3 * config.patch**2, config.width, compute, rngs)
         self.embed_norm = layer_norm(config.width, rngs)
-        rates = iter(np.linspace(0, config.drop_path, sum(config.depths)).tolist())
         stages = []
         for (side, width), depth, heads in zip(config.sights, config.depths, config.heads, strict=True):
             window = min(side, config.window)
             shift = window // 2 if side > window else 0
-            blocks = [
-                SwinBlock(width, heads, window, shift * (i % 2), next(rates), compute, rngs) for i in range(depth)
-            ]
+            blocks = [SwinBlock(width, heads, window, shift * (i % 2), compute, rngs) for i in range(depth)]
             stages.append(nnx.List(blocks))
         self.stages = nnx.List(stages)
         self.merges = nnx.List([PatchMerging(width, compute, rngs) for _, width in config.sights[:-1]])
         self.norm = layer_norm(config.sights[-1][1], rngs)
 
+    def _scan(
+        self, blocks: Sequence[SwinBlock], x: Float[Array, "B h h c"], rates: Sequence[float], keys: Sequence[Key]
+    ) -> Float[Array, "B h h c"]:
+        """Runs a stage as a loop over its pairs of a plain and a shifted block, so that one pair is compiled."""
+        graphs = [nnx.graphdef(block) for block in blocks[:2]]
+        each = list(zip(map(nnx.state, blocks), rates, keys, strict=True))
+        stacked = [jax.tree.map(lambda *leaves: jnp.stack(leaves), *each[first::2]) for first in (0, 1)]
+
+        def pair(x: Array, both: list[Any]) -> tuple[Array, None]:
+            for graph, (state, rate, key) in zip(graphs, both, strict=True):
+                x = run_block(nnx.merge(graph, state), self.compute, x, rate, key)
+            return x, None
+
+        return jax.lax.scan(pair, x, stacked)[0]
+
     def __call__(self, pixels: Float[Array, "B S S 3"], key: Key = None) -> list[Float[Array, "B h h c"]]:
-        keys = iter(split(key, sum(self.config.depths)))
+        count = sum(self.config.depths)
+        rates = np.linspace(0, self.config.drop_path, count).tolist()
+        keys = split(key if self.config.drop_path else None, count)
         x = self.embed_norm(self.embed(fold(pixels, self.config.patch)))
         sights = []
         for i, stage in enumerate(self.stages):
             if i:
                 x = self.merges[i - 1](x)
-            for block in stage:
-                x = run_block(block, self.compute, x, next(keys))
+            own = slice(sum(self.config.depths[:i]), sum(self.config.depths[: i + 1]))
+            if len(stage) >= _SCANNED_DEPTH and len(stage) % 2 == 0:
+                x = self._scan(list(stage), x, rates[own], keys[own])
+            else:
+                for block, rate, block_key in zip(stage, rates[own], keys[own], strict=True):
+                    x = run_block(block, self.compute, x, rate, block_key)
             sights.append(x)
         return [*sights[:-1], self.norm(x)]

@@ -1,30 +1,19 @@
-"""A run's folder: its files, its format version and its lock."""
+"""A run's folder: its files and its lock."""
 
 import contextlib
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import filelock
 
-from osic_jax.data.vocabulary import Vocabulary
 from osic_jax.errors import OsicError
-from osic_jax.files import write_json
 from osic_jax.runs.checkpoints import Checkpoints
+from osic_jax.runs.documents import read_document, read_recipe, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
 
-# Covers the whole folder, checkpoints and logs included.
-FORMAT_VERSION = 1
-
 Split = Mapping[str, Sequence[int | str]]
-
-
-def _digest(words: Sequence[str]) -> str:
-    return hashlib.sha256(json.dumps(list(words)).encode()).hexdigest()[:16]
 
 
 class RunFolder:
@@ -35,55 +24,30 @@ class RunFolder:
     def __str__(self) -> str:
         return str(self.path)
 
-    def _read(self, name: str) -> dict[str, Any]:
-        file = self.path / name
-        try:
-            stored = json.loads(file.read_bytes())
-            version = int(stored["format_version"])
-        except FileNotFoundError:
-            raise OsicError(f"{self} is not a run's folder: it has no {name}.") from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise OsicError(f"{file} is damaged, or was not written by osic-jax ({error!r}).") from error
-        if version > FORMAT_VERSION:
-            raise OsicError(
-                f"{file} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade osic-jax."
-            )
-        return stored
-
-    def _write(self, name: str, content: Mapping[str, Any]) -> None:
-        write_json(self.path / name, {"format_version": FORMAT_VERSION, **content})
-
     def recipe(self) -> Recipe:
-        stored = self._read("config.json")
-        words = self._read("vocab.json").get("words", [])
-        if _digest(words) != stored.get("vocabulary_digest"):
-            raise OsicError(f"The vocabulary in {self.path / 'vocab.json'} is not the one this run was trained with.")
-        try:
-            return Recipe.from_json(stored, Vocabulary(words))
-        except (OsicError, KeyError, TypeError, AttributeError) as error:
-            raise OsicError(
-                f"{self.path / 'config.json'} was edited, or is from a newer release of osic-jax: {error}"
-            ) from error
+        return read_recipe(self.path)
 
     def stored_split(self) -> Split | None:
         """The split that was drawn for this run, if its data came without one."""
-        return self._read("split.json")["splits"] if (self.path / "split.json").exists() else None
+        file = self.path / "split.json"
+        return read_document(file)["splits"] if file.exists() else None
 
     def check_may_write(self) -> None:
         """Refuses a folder in which files of our names belong to something else."""
+        others = ["export.json", "sweep.json"]
         if (self.path / "config.json").exists():
-            self._read("config.json")
-        elif taken := [name for name in ("vocab.json", "metrics.jsonl", "checkpoints") if (self.path / name).exists()]:
+            read_document(self.path / "config.json")
+        else:
+            others += ["vocab.json", "metrics.jsonl", "checkpoints", "tensorboard", "split.json", "report.html"]
+        if taken := [name for name in others if (self.path / name).exists()]:
             raise OsicError(f"{self} is not a run's folder, but has {taken[0]}. Choose another --workdir.")
 
     def write(self, recipe: Recipe, split: Split | None) -> None:
-        words = recipe.vocabulary.words
-        self._write("config.json", {**recipe.to_json(), "vocabulary_digest": _digest(words)})
-        self._write("vocab.json", {"words": words})
+        write_recipe(self.path, recipe)
         if split is None:
             (self.path / "split.json").unlink(missing_ok=True)
         else:
-            self._write("split.json", {"splits": split})
+            write_document(self.path / "split.json", {"splits": split})
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:

@@ -1,14 +1,17 @@
 """What a run is: its config, its backbone's architecture, its vocabulary, and a digest of its data."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from osic_jax.config import Values, defaults, flatten, nest, parse
+from osic_jax.config import KEYS, Role, Values, defaults, flatten, nest, parse
 from osic_jax.data.vocabulary import Vocabulary
+from osic_jax.errors import OsicError
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import BACKBONES, OSIC, BackboneConfig, OSICConfig, family_of
 from osic_jax.model.parameters import Blueprint
+from osic_jax.model.swin import SwinConfig
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Recipe:
     @property
     def model(self) -> OSICConfig:
         values, backbone = self.values, self.backbone
-        if hasattr(backbone, "drop_path"):
+        if isinstance(backbone, SwinConfig):
             backbone = dataclasses.replace(backbone, drop_path=values["model.backbone.drop_path"])
         return OSICConfig(
             backbone=backbone,
@@ -36,6 +39,14 @@ class Recipe:
             ddr_layers=values["model.ddr.layers"],
             decoder_layers=values["model.decoder.layers"],
         )
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Recipe":
+        """With changes that leave the trained model as it is."""
+        values = parse(overrides)
+        for name in values:
+            if not name.startswith(("data.", "decode.")) or KEYS[name].role is Role.SHAPE:
+                raise OsicError(f"{name} was settled in training. Here only data.* and decode.* keys can change.")
+        return dataclasses.replace(self, values=self.values | values)
 
     def blueprint(self, compute: Compute = Compute()) -> Blueprint[OSIC]:
         config = self.model

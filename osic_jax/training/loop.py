@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import time
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from osic_jax.config import defaults, flatten, load_config, parse
 from osic_jax.console import progress, say, warn
 from osic_jax.devices import explaining_out_of_memory, join_cluster
 from osic_jax.errors import OsicError
+from osic_jax.report import write_report
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import MetricsLog
 from osic_jax.training.optimiser import zero_totals
@@ -52,7 +54,9 @@ def train(
         explaining_out_of_memory(_MEMORY_ADVICE),
     ):
         try:
-            _Loop(prepare(values, overrides, run), run).run()
+            loop = _Loop(prepare(values, overrides, run), run)
+            if loop.run() or not (run.path / "report.html").exists():
+                loop.report()
         except OSError as error:
             raise OsicError(
                 f"Training in {run} stopped: {error}\n"
@@ -69,9 +73,11 @@ class _Loop:
         self.log = MetricsLog(run.path, self.saved_step) if setup.layout.host == 0 else None
         self.learning_rate = jax.jit(self.schedule.learning_rate)
         self.note, self.skipped = "compiling", 0
+        self.best_captions: list[str] | None = None
 
-    def run(self) -> None:
-        setup, last = self.setup, self.schedule.last_step
+    def run(self) -> bool:
+        """False if there was nothing left to do."""
+        setup, first, last = self.setup, self.step, self.schedule.last_step
         params, stored = setup.params, None
         if setup.resumed:
             say(f"Resuming from step {self.step:,} of {last:,}." if self.step < last else "This run has finished.")
@@ -90,6 +96,15 @@ class _Loop:
         if (best := self.folder.checkpoints.best()) is not None:
             cider = self.folder.checkpoints.info(best)["cider"]
             say(f"The best validation CIDEr is {cider:.1f}, at step {best:,}. The run is in {self.folder}")
+        return first < last
+
+    def report(self) -> None:
+        if not (self.values["train.report"] and self.log):
+            return
+        if self.setup.layout.hosts > 1:  # It would need every host, for a page that one can write.
+            say(f"For a report, run: python main.py report --workdir {shlex.quote(str(self.folder))}")
+        else:
+            say(f"Wrote {write_report(self.folder.path, val_captions=self.best_captions)}")
 
     def train_until(self, stop: int, phase: Phase) -> None:
         layout = self.setup.layout
@@ -139,12 +154,14 @@ class _Loop:
         if self.step:
             line |= self.training_figures(phase)
         if validate:
-            line["val_cider"] = phase.validate()
+            line["val_cider"], captions = phase.validate()
             say(f"Epoch {line['epoch']:.4g}, step {self.step:,}: validation CIDEr {line['val_cider']:.1f}")
         if self.log:
             self.log.write(line)
         if validate:
             self.save(phase, line["val_cider"])
+            if self.folder.checkpoints.best() == self.step:
+                self.best_captions = captions
         self.timed_from = (time.monotonic(), self.step)
 
     def training_figures(self, phase: Phase) -> dict[str, float]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,13 +17,10 @@ from osic_jax.generation import SearchOptions
 from osic_jax.metrics.cider import CiderD
 from osic_jax.model.parameters import Params, split_backbone
 from osic_jax.split_decoder import SplitDecoder
-from osic_jax.training.optimiser import Optimiser, TrainState, start_state
-from osic_jax.training.reward import Reward
-from osic_jax.training.scst import SelfCritical, SelfCriticalOptions
+from osic_jax.training.objectives import METRICS, build_objective
+from osic_jax.training.optimiser import TrainState, start_state
 from osic_jax.training.setup import Setup
-from osic_jax.training.xe import CrossEntropy
 
-OBJECTIVES: dict[str, Any] = {"xe": CrossEntropy, "scst": SelfCritical}
 _MOST_WORKERS = 8
 
 
@@ -42,12 +39,13 @@ class Phase:
         """`params` is the whole model; `stored` is the rest of an earlier state, as `start_state` takes it."""
         self._setup, self._values, layout = setup, setup.recipe.values, setup.layout
         self._blueprint = setup.recipe.blueprint(setup.compute)
-        self.metrics = OBJECTIVES[self._values["train.objective"]].metrics
+        self.metrics = METRICS[self._values["train.objective"]]
         backbone, head = split_backbone(params)
         self._train_inputs, self._val_inputs = self._inputs(backbone if frozen else None)
         self.frozen: Params = layout.put_state(backbone) if frozen else {}
         self.state: TrainState = layout.put_state(start_state(head if frozen else params, self.metrics, stored))
-        self.step = self._objective(layout.for_state(self.state))
+        sharding = layout.for_state(self.state)
+        self.step = build_objective(setup.recipe, setup.schedule, setup.compute, setup.captions, layout, sharding)
 
         search = dataclasses.replace(SearchOptions.of(self._values), frozen=frozen)
         self._decoder = SplitDecoder(self._blueprint, search, self._values["decode.batch_size"], layout)
@@ -63,14 +61,6 @@ class Phase:
                 rows = (cached.rows[: len(train)], cached.rows[len(train) :])
                 return [dataclasses.replace(cached, rows=part) for part in rows]
         return [Pixels(images, model.backbone.image_size) for images in (train, val)]
-
-    def _objective(self, sharding: Any) -> Callable[[TrainState, Batch], TrainState]:
-        setup, values = self._setup, self._values
-        optimiser = Optimiser.of(values, setup.schedule, setup.compute.dtype)
-        if values["train.objective"] == "xe":
-            return CrossEntropy(self._blueprint, optimiser, values["seed"], values["train.label_smoothing"], sharding)
-        reward = Reward(setup.captions, setup.recipe.vocabulary)
-        return SelfCritical(self._blueprint, optimiser, SelfCriticalOptions.of(values), reward, setup.layout, sharding)
 
     def _source(self) -> TrainingBatches:
         setup, values = self._setup, self._values
@@ -88,9 +78,7 @@ class Phase:
             return batches
         encode, max_words = setup.recipe.vocabulary.encode, values["data.max_words"]
         captions = EncodedCaptions([[encode(c, max_words) for c in image] for image in setup.captions], max_words)
-        # Beside a trained backbone padding costs little, and another compilation costs much.
-        shares = (0.5, 0.9) if self.frozen else (0.99,)
-        buckets = choose_buckets(captions.row_lengths, batches.batch_size, shares)
+        buckets = choose_buckets(captions.row_lengths, batches.batch_size, bool(self.frozen))
         return dataclasses.replace(batches, captions=captions, buckets=buckets)
 
     @contextlib.contextmanager
@@ -112,9 +100,9 @@ class Phase:
             pairs = itertools.pairwise(itertools.chain(map(on_device, loaded), [None]))
             yield (batch for batch, _ in pairs if batch)
 
-    def validate(self) -> float:
-        """CIDEr x100, by our own tokenizer and scorer, so that training needs no Java."""
+    def validate(self) -> tuple[float, list[str]]:
+        """CIDEr x100, by our own tokenizer and scorer so that training needs no Java, and the captions."""
         count = len(self._setup.dataset.splits["val"])
         tokens = self._decoder(self.frozen | self.state.params, self._val_inputs, count)
         captions = [self._setup.recipe.vocabulary.decode(row) for row in tokens]
-        return 100 * float(self._cider.score(range(count), captions).mean())
+        return 100 * float(self._cider.score(range(count), captions).mean()), list(map(" ".join, captions))

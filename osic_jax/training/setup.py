@@ -12,7 +12,7 @@ from osic_jax.data.dataset import open_dataset
 from osic_jax.data.records import Dataset
 from osic_jax.data.text import tokenize
 from osic_jax.data.vocabulary import Vocabulary
-from osic_jax.devices import Layout, choose_precision, describe_devices
+from osic_jax.devices import Layout, choose_compute, describe_devices
 from osic_jax.errors import OsicError
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import BackboneConfig
@@ -41,8 +41,8 @@ class Setup:
 
 def _devices(values: Values) -> tuple[Layout, Compute]:
     layout = Layout(values["train.shard_parameters"])
-    dtype = choose_precision(values["train.precision"], jax.local_devices()[0])
-    say(f"Training on {describe_devices()}, in {dtype}.")
+    compute = choose_compute(values, jax.devices())
+    say(f"Training on {describe_devices()}, in {compute.dtype}.")
     if values["train.expects_gpu"] and jax.default_backend() == "cpu":
         warn(
             "This recipe is meant for a GPU, and JAX found only a CPU, where it may take months. "
@@ -54,7 +54,7 @@ def _devices(values: Values) -> tuple[Layout, Compute]:
             f"train.batch_size ({batch_size}) must be a multiple of the number of devices ({layout.devices}) "
             f"times train.micro_batches ({parts}). CUDA_VISIBLE_DEVICES limits the devices."
         )
-    return layout, Compute(dtype, values["train.remat"])
+    return layout, compute
 
 
 def _data(values: Values, stored_split: Split | None) -> tuple[Dataset, Split | None]:

@@ -1,7 +1,6 @@
 """Pretrained backbones, from the Hugging Face hub or a folder, without PyTorch."""
 
 import json
-import re
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which some files hold.
@@ -9,6 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from osic_jax.errors import OsicError
+from osic_jax.hub import HubError, fetch, is_hub_id
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import BackboneConfig, build_backbone
 from osic_jax.model.parameters import Blueprint
@@ -31,7 +31,10 @@ def architecture_named(name: str) -> BackboneConfig:
     )
 
 
-def _locate(name: str) -> list[Path]:
+def locate_pretrained(
+    name: str, revision: str | None = None, option: str = "--config.model.backbone.name=FOLDER"
+) -> list[Path]:
+    """The settings file and the weights file. `option` is how the user would pass a folder."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if missing := [file for file in _FILES if not (folder / file).is_file()]:
@@ -40,30 +43,27 @@ def _locate(name: str) -> list[Path]:
                 "as timm and transformers save them. Pickled weights (.bin, .pth) are never loaded."
             )
         return [folder / file for file in _FILES]
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+    if not is_hub_id(name):
         raise OsicError(
-            f"model.backbone.name={name} is neither a folder nor a hub id such as facebook/dinov2-small. "
+            f"The backbone {name} is neither a folder nor a hub id such as facebook/dinov2-small. "
             "To start from random weights, add --config.model.backbone.pretrained=False."
         )
-    import huggingface_hub
-
-    # The local copy comes first: compute nodes often have no network, and the hub may be slow to say so.
-    cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _FILES]
-    if all(isinstance(path, str) for path in cached):
-        return [Path(path) for path in cached]
     try:
-        return [Path(huggingface_hub.hf_hub_download(name, file)) for file in _FILES]
-    except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+        return fetch(name, _FILES, revision)
+    except HubError as error:
         raise OsicError(
-            f"Could not get the backbone {name} from the Hugging Face hub ({type(error).__name__}), and no folder "
-            f"has that name.\nDownload {' and '.join(_FILES)} from https://huggingface.co/{name} into a folder, "
-            "and pass --config.model.backbone.name=FOLDER."
+            f"Could not get the backbone {name} from the Hugging Face hub ({error}), and no folder has that name.\n"
+            f"Download {' and '.join(_FILES)} from https://huggingface.co/{name} into a folder, and pass {option}."
         ) from error
 
 
 def load_pretrained(name: str) -> tuple[BackboneConfig, dict[str, np.ndarray]]:
+    return convert_pretrained(name, locate_pretrained(name))
+
+
+def convert_pretrained(name: str, files: list[Path]) -> tuple[BackboneConfig, dict[str, np.ndarray]]:
     """A backbone's architecture and weights. A missing, surplus or misshapen tensor is an error."""
-    settings_file, weights_file = _locate(name)
+    settings_file, weights_file = files
     try:
         settings = json.loads(settings_file.read_bytes())
         family = next((f for f in _FAMILIES if isinstance(settings, dict) and f.recognises(settings)), None)

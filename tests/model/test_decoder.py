@@ -71,7 +71,7 @@ def test_packing_by_example():
 
 
 def test_one_image_with_many_captions_does_not_lengthen_every_batch():
-    assert choose_buckets(np.array([60] * 5000 + [999]), 8, (0.5, 0.9)) == [64, 1000]
+    assert choose_buckets(np.array([60] * 5000 + [999]), 8, frozen=True) == [64, 1000]
 
 
 def test_dropout_keeps_the_mean_and_its_masks_are_unrelated():

@@ -14,10 +14,10 @@ from osic_jax.model.parameters import Blueprint
 from osic_jax.weights import architecture_named, load_pretrained
 
 TOLERANCE = 1e-4
-# Swin-T as released, and a narrow Swin with the large model's windows, since its shifts and masks differ.
+# Swin-T as released, and a narrow Swin with the large model's windows and a stage deep enough to be scanned.
 SWINS = {
     "window7": {"size": 224, "window": 7, "width": 96, "depths": (2, 2, 6, 2), "heads": (3, 6, 12, 24)},
-    "window12": {"size": 384, "window": 12, "width": 32, "depths": (2, 2, 4, 2), "heads": (2, 4, 8, 16)},
+    "window12": {"size": 384, "window": 12, "width": 32, "depths": (2, 2, 8, 2), "heads": (2, 4, 8, 16)},
 }
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from full_size import recipe_of
 from jax.flatten_util import ravel_pytree
+from rig import recipe_of
 
 from osic_jax import Dinov2Config
 from osic_jax.data.packing import pack

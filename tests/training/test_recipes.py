@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from full_size import abstract_xe_step, recipe_of
+from rig import Rig, recipe_of
 
 from osic_jax import OSIC
 from osic_jax.config import bundled_names, check_together, flatten, load_config, parse
@@ -86,11 +86,11 @@ def test_every_row_of_table_4_is_an_override_and_another_model():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_coco_xe_lowers_for_cuda_at_full_size(dtype):
-    step, arguments = abstract_xe_step("coco_xe", dtype)
+    ((step, arguments),) = Rig("coco_xe", {"train.precision": dtype}).programs()
     params = arguments[0].params
     assert sum(p.size for name, p in params.items() if name.startswith("backbone.")) == 195_198_516
     flat, tree = jax.tree.flatten(arguments)
-    flat_step = jax.jit(lambda *flat: jax.tree.leaves(step(*tree.unflatten(flat))))
+    flat_step = jax.jit(lambda *flat: jax.tree.leaves(step.__wrapped__(*tree.unflatten(flat))))
     exported = jax.export.export(flat_step, platforms=["cuda"])(*flat)
     assert exported.platforms == ("cuda",)
     assert [(a.shape, a.dtype) for a in exported.out_avals] == [

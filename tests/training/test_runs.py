@@ -1,9 +1,12 @@
 """Whole runs, in this process."""
 
+import itertools
 import json
 import shutil
 import struct
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -13,6 +16,7 @@ from osic_jax import Captioner, OsicError, evaluate, train
 from osic_jax.data.shapes import write_shapes
 from osic_jax.model.parameters import split_backbone
 from osic_jax.runs.folder import RunFolder
+from osic_jax.training.xe import CrossEntropy
 from osic_jax.weights import load_pretrained
 
 
@@ -97,6 +101,27 @@ def test_someone_elses_folder_is_left_alone(tiny, tmp_path):
     with pytest.raises(OsicError, match="not written by osic-jax"):
         train("cpu_xe", tmp_path, tiny)
     assert (tmp_path / "config.json").read_text() == "{}"
+
+
+def test_running_out_of_memory_names_the_keys_to_change(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(CrossEntropy, "__call__", lambda *_: jnp.ones((2**30, 2**20)).block_until_ready())
+    with pytest.raises(OsicError, match=r"ran out of memory(.|\n)*train\.remat.*train\.micro_batches"):
+        train("cpu_xe", tmp_path, tiny)
+
+
+def test_between_logs_the_host_never_waits_and_nothing_compiles_again(tiny, tmp_path, monkeypatch):
+    events, call = [], CrossEntropy.__call__
+
+    def noting(name, function):
+        return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
+
+    monkeypatch.setattr(CrossEntropy, "__call__", noting("step", call))
+    monkeypatch.setattr(CrossEntropy, "_step", noting("trace", CrossEntropy._step))
+    monkeypatch.setattr(jax, "device_get", noting("wait", jax.device_get))
+    train("cpu_xe", tmp_path, tiny | {"train.log_every": 99, "train.checkpoint_every": 99, "train.epochs": 3})
+    assert 1 <= events.count("trace") <= 3
+    runs = [len(list(run)) for name, run in itertools.groupby(e for e in events if e != "trace") if name == "step"]
+    assert runs == [1, 5, 6, 6]
 
 
 def test_scst_takes_all_from_the_xe_run_but_its_rate(xe_run, tmp_path):

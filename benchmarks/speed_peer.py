@@ -1,0 +1,183 @@
+"""The peer of `speed.py`: the same captioner from Hugging Face transformers and PyTorch.
+
+It has transformers' Swin, our DMSE in PyTorch, and mBART's pre-norm layers: one encoder layer in DDR's
+place and three decoder layers. It uses fused attention, fused Adam, `generate` with its key/value cache,
+and autocast on a GPU. It encodes each image once, and pads captions only to the longest in the batch.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+import workload
+from reward import official
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
+from workload import DECODED_WORDS, SAMPLES, VOCABULARY, Work
+
+from osic_jax.tokens import END, PAD, START
+
+WIDTH, BATCH = 512, 8
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+transformers.logging.set_verbosity_error()
+torch.backends.cuda.matmul.allow_tf32 = True  # As in JAX.
+
+
+def describe() -> dict[str, Any]:
+    name = f"torch {torch.__version__} and transformers {transformers.__version__}"
+    return {"name": name, "device": "gpu" if DEVICE == "cuda" else "cpu"}
+
+
+def peak_memory() -> int:
+    return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else workload.resident_peak()
+
+
+def _autocast(setting: dict[str, Any]) -> torch.autocast:
+    dtype = getattr(torch, setting["dtype"])
+    return torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32)
+
+
+class Captioner(nn.Module):
+    def __init__(self, end_to_end: bool = False) -> None:
+        super().__init__()
+        self.swin = transformers.SwinModel(transformers.SwinConfig(), add_pooling_layer=False) if end_to_end else None
+        channels = [96 * 64 >> i for i in range(4)] if end_to_end else [c for _, _, c in workload.CACHED_SHAPES]
+        self.embeds = nn.ModuleList(nn.Sequential(nn.Linear(c, WIDTH), nn.LayerNorm(WIDTH)) for c in channels)
+        joined = 4 * WIDTH
+        self.salience = nn.Sequential(
+            nn.Linear(joined, joined // 16), nn.ReLU(), nn.Linear(joined // 16, joined), nn.Sigmoid()
+        )
+        self.norm, self.out = nn.LayerNorm(joined), nn.Linear(joined, WIDTH)
+        sizes = {"attention_heads": 8, "ffn_dim": 2048}
+        config = transformers.MBartConfig(
+            vocab_size=len(VOCABULARY),
+            d_model=WIDTH,
+            encoder_layers=1,
+            decoder_layers=3,
+            **{f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()},
+            activation_function="relu",
+            max_position_embeddings=144,
+            pad_token_id=PAD,
+            eos_token_id=END,
+            decoder_start_token_id=START,
+            forced_eos_token_id=None,
+            attn_implementation="sdpa",
+        )
+        self.text = transformers.MBartForConditionalGeneration(config)
+        self.to(DEVICE)
+
+    def _sights(self, pixels: Tensor) -> list[Tensor]:
+        found: list[Tensor] = []
+        stages = self.swin.encoder.layers[:3]
+        hooks = [s.downsample.register_forward_pre_hook(lambda _, args: found.append(args[0])) for s in stages]
+        found.append(self.swin(pixels.permute(0, 3, 1, 2) / 255).last_hidden_state)
+        for hook in hooks:
+            hook.remove()
+        patches = [x.reshape(len(x), 7, 8 >> i, 7, -1).transpose(2, 3) for i, x in enumerate(found)]
+        return [x.reshape(len(x), 49, -1) for x in patches]
+
+    def encode(self, inputs: Any) -> Tensor:
+        sights = self._sights(inputs) if self.swin else [x.flatten(1, 2).float() for x in inputs]
+        m = torch.cat([embed(x) for embed, x in zip(self.embeds, sights, strict=True)], -1)
+        x = self.out(self.norm(m * self.salience(m.mean(1, keepdim=True))) + m)
+        return self.text.model.encoder(inputs_embeds=x).last_hidden_state
+
+    def logits(self, memory: Tensor, inputs: Tensor) -> Tensor:
+        repeated = BaseModelOutput(memory.repeat_interleave(len(inputs) // len(memory), 0))
+        return self.text(encoder_outputs=repeated, decoder_input_ids=inputs, use_cache=False).logits.float()
+
+    def generate(self, memory: Tensor, **options: Any) -> Tensor:
+        words = {"min_new_tokens": DECODED_WORDS, "max_new_tokens": DECODED_WORDS}
+        return self.text.generate(encoder_outputs=BaseModelOutput(memory.detach()), **words, **options)
+
+
+def _on_device(arrays: Any) -> Any:
+    return list(map(_on_device, arrays)) if isinstance(arrays, list) else torch.from_numpy(arrays).to(DEVICE)
+
+
+def _training(model: Captioner, losses: list[Any], setting: dict[str, Any]) -> Work:
+    adam = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=setting["dtype"] == "float16")
+
+    def run() -> float:
+        for compute_loss in losses:
+            with _autocast(setting):
+                loss = compute_loss()
+            scaler.scale(loss).backward()
+            scaler.unscale_(adam)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            scaler.step(adam)
+            scaler.update()
+            adam.zero_grad()
+        return loss.item()
+
+    return Work(run, len(losses))
+
+
+def _cross_entropy(model: Captioner, inputs: Any, steps: int, setting: dict[str, Any]) -> Work:
+    def loss(tokens: Tensor) -> Tensor:
+        logits = model.logits(model.encode(inputs), tokens[:, :-1]).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), ignore_index=PAD, label_smoothing=0.1)
+
+    references, losses = workload.generate(2000), []
+    for step in range(steps):
+        images = references[step * BATCH : (step + 1) * BATCH]
+        rows = [torch.tensor([START, *VOCABULARY.encode(caption, 20)]) for image in images for caption in image]
+        losses.append(functools.partial(loss, nn.utils.rnn.pad_sequence(rows, True, PAD).to(DEVICE)))
+    return _training(model.train(), losses, setting)
+
+
+def matmul(setting: dict[str, Any]) -> Work:
+    side = workload.MATMUL_SIDE[setting["device"]]
+    matrix = torch.ones(side, side, dtype=getattr(torch, setting["dtype"]), device=DEVICE)
+    return Work(lambda: (matrix @ matrix)[0, 0].item())
+
+
+def xe_cached(setting: dict[str, Any]) -> Work:
+    return _cross_entropy(Captioner(), _on_device(workload.features(BATCH)), 4, setting)
+
+
+def xe_end_to_end(setting: dict[str, Any]) -> Work:
+    return _cross_entropy(Captioner(end_to_end=True), _on_device(workload.pixels(BATCH, 224)), 1, setting)
+
+
+def scst(setting: dict[str, Any]) -> Work:
+    model, inputs = Captioner().eval(), _on_device(workload.features(BATCH))
+    references = [image for image in workload.generate(2000)[:BATCH] for _ in range(SAMPLES)]
+
+    def loss() -> Tensor:
+        memory = model.encode(inputs)
+        tokens = model.generate(memory, do_sample=True, top_k=0, num_return_sequences=SAMPLES)
+        rewards = official(references, [VOCABULARY.decode(row) for row in tokens.tolist()])().reshape(BATCH, -1)
+        advantages = _on_device((rewards - rewards.mean(1, keepdims=True)).astype(np.float32))
+        logits = model.logits(memory, tokens[:, :-1]).flatten(0, 1)
+        surprise = nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="none")
+        return (surprise.view(BATCH, SAMPLES, -1).sum(-1) * advantages).mean()
+
+    return _training(model, [loss], setting)
+
+
+def beam(setting: dict[str, Any]) -> Work:
+    model, inputs = Captioner().eval(), _on_device(workload.features(32))
+
+    def run() -> Tensor:
+        with torch.inference_mode(), _autocast(setting):
+            return model.generate(model.encode(inputs), num_beams=2).cpu()
+
+    return Work(run)
+
+
+def features(setting: dict[str, Any]) -> Work:
+    config = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, attn_implementation="sdpa")
+    model, pixels = transformers.Dinov2Model(config).eval().to(DEVICE), workload.pixels(setting["batch"], 224)
+    inputs = _on_device(pixels)
+
+    def run() -> list[Tensor]:
+        with torch.inference_mode(), _autocast(setting):
+            states = model(inputs.permute(0, 3, 1, 2) / 255, output_hidden_states=True).hidden_states
+            grids = [model.layernorm(states[block][:, 1:]).reshape(-1, 8, 2, 8, 2, 384) for block in (3, 6, 9, 12)]
+            return [grid.mean((2, 4)).half().cpu() for grid in grids]
+
+    return Work(run, len(pixels))

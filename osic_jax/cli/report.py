@@ -1,0 +1,19 @@
+"""`osic report`"""
+
+import argparse
+from pathlib import Path
+
+from osic_jax.cli.process import prepare_for_jax
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", required=True, type=Path, metavar="RUN_OR_SWEEP", help="a run's or sweep's folder")
+    parser.epilog = "--config.KEY=VALUE overrides a data.* key, for data that has moved."
+
+
+def run(args: argparse.Namespace) -> int:
+    prepare_for_jax()
+    from osic_jax.report import write_report
+
+    print(write_report(args.workdir.expanduser(), args.overrides).absolute())
+    return 0

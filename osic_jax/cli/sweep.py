@@ -1,0 +1,74 @@
+"""`osic sweep`"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from osic_jax.cli.process import prepare_for_jax
+from osic_jax.errors import OsicError
+
+
+def _seeds(text: str) -> list[int]:
+    try:
+        return [int(seed) for seed in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 1,2,3") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", metavar="SWEEP", help="table4, figure5, or your own .json or .py file")
+    parser.add_argument("--config", required=True, help="the config that each row overrides")
+    parser.add_argument("--workdir", required=True, type=Path, metavar="DIR", help="the sweep's folder")
+    parser.add_argument("--seeds", type=_seeds, default=[], metavar="1,2,3", help="default: the config's seed")
+    parser.add_argument("--split", choices=("val", "test"), help="default: test, or val if the data has no test split")
+    parser.add_argument("--row", action="append", metavar="NAME", help="train only this row; may be repeated")
+    parser.add_argument("--index", type=int, metavar="N", help="train only this run, as one task of a SLURM array")
+    parser.add_argument("--list", action="store_true", help="print each run's index and folder, and train nothing")
+    parser.epilog = "--config.KEY=VALUE applies to every row that doesn't set that key."
+
+
+def run(args: argparse.Namespace) -> int:
+    prepare_for_jax()
+    from rich.console import Console
+    from rich.table import Table
+
+    from osic_jax.config import load_config
+    from osic_jax.console import say
+    from osic_jax.report import write_report
+    from osic_jax.sweep import plan, results, runner, tables
+
+    config, workdir = load_config(args.config), args.workdir.expanduser()
+    planned, jobs = plan.plan_sweep(args.sweep, config, args.overrides, args.seeds, args.split)
+    if args.row:
+        runs = {row.name: row.runs for row in planned.rows}
+        if unknown := [name for name in args.row if name not in runs]:
+            raise OsicError(f"There is no row {unknown[0]}. The rows are: {', '.join(runs)}.")
+        jobs = {folder: jobs[folder] for name in args.row for folder in runs[name]}
+    if args.list:
+        print("\n".join(f"{index}\t{workdir / folder}" for index, folder in enumerate(jobs)))
+        return 0
+    if args.index is not None:
+        if not 0 <= args.index < len(jobs):
+            raise OsicError(f"--index must be from 0 to {len(jobs) - 1}. --list shows the runs.")
+        jobs = dict([list(jobs.items())[args.index]])
+    ours = ("config.json", "report.html", "table.csv", "table.md", "table.tex")
+    if not plan.is_sweep(workdir) and (taken := [name for name in ours if (workdir / name).exists()]):
+        raise OsicError(f"{workdir} is not a sweep's folder, but has {taken[0]}. Choose another --workdir.")
+    if plan.is_sweep(workdir):
+        plan.Plan.read(workdir)  # Refuses a newer format.
+    planned.write(workdir)
+
+    failures = runner.run_jobs(config, workdir, jobs, args.split)
+    if args.index is None:
+        found = results.gather(workdir, without=failures)
+        table = tables.tabulate(found)
+        shown = Table(*table.header, box=None)
+        for row in table.rows:
+            shown.add_row(*row)
+        console = Console(markup=False, emoji=False, highlight=False)
+        console.width = max(console.width, console.measure(shown, options=console.options.update_width(999)).maximum)
+        console.print(shown, table.note)
+        say(f"Wrote {write_report(workdir, results=found)}, with table.csv, table.md and table.tex beside it.")
+    for folder, reason in failures.items():
+        print(f"error: {workdir / folder} failed: {reason}", file=sys.stderr)
+    return int(bool(failures))

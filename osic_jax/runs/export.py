@@ -1,0 +1,110 @@
+"""An export: a model for inference alone, in a folder that is small and easy to share.
+
+It holds a run's `config.json` and `vocab.json`, `model.safetensors`, and `export.json`. A backbone that
+is still the hub's is not copied: `export.json` names it, with its revision and its file's digest.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from osic_jax.console import say
+from osic_jax.errors import OsicError
+from osic_jax.hub import is_hub_id
+from osic_jax.model.parameters import BACKBONE, split_backbone
+from osic_jax.runs.documents import read_document, read_recipe, write_document, write_recipe
+from osic_jax.runs.recipe import Recipe
+from osic_jax.weights import convert_pretrained, locate_pretrained
+
+FILES = ("export.json", "config.json", "vocab.json", "model.safetensors")
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / "export.json").is_file()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _on_the_hub(recipe: Recipe, backbone: Mapping[str, np.ndarray]) -> dict[str, str] | None:
+    """Where the hub has exactly this backbone, if it does."""
+    name = recipe.values["model.backbone.name"]
+    if not (recipe.values["model.backbone.frozen"] and is_hub_id(name)) or os.path.exists(name):
+        return None
+    try:
+        files = locate_pretrained(name)
+    except OsicError:
+        say(f"The hub's {name} is out of reach, so the backbone is copied.")
+        return None
+    theirs = {BACKBONE + key: value for key, value in convert_pretrained(name, files)[1].items()}
+    shapes_agree = {k: v.shape for k, v in theirs.items()} == {k: v.shape for k, v in backbone.items()}
+    # Resized position embeddings may differ in their last bits from machine to machine.
+    if not shapes_agree or not all(np.allclose(backbone[k], v, rtol=0, atol=1e-6) for k, v in theirs.items()):
+        return None
+    return {"hub_id": name, "revision": files[1].parent.name, "sha256": _sha256(files[1])}
+
+
+def _without_paths(recipe: Recipe) -> Recipe:
+    """An export gets shared, and the folders of the machine that trained it are nobody's business."""
+    paths = ("data.path", "data.images", "train.init_from", "model.backbone.name")
+    names = {key: Path(recipe.values[key]).name for key in paths if os.path.isabs(recipe.values[key])}
+    return dataclasses.replace(recipe, values=recipe.values | names | {"cluster.coordinator": ""})
+
+
+def check_destination(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise OsicError(f"{out} exists already. Remove it, or choose another --out.")
+
+
+def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
+    backbone, head = split_backbone(params)
+    source = _on_the_hub(recipe, backbone)
+    with np.errstate(over="ignore"):
+        tensors = {name: np.ascontiguousarray(x, dtype) for name, x in (head if source else params).items()}
+    if lost := [name for name, x in tensors.items() if not np.isfinite(x).all()]:
+        raise OsicError(f"{lost[0]} is not finite in {dtype}, so nothing was exported.")
+    out = out.resolve()
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        write_recipe(partial, _without_paths(recipe))
+        (partial / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))
+        digest = _sha256(partial / "model.safetensors")
+        write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, "backbone": source})
+        out.mkdir(exist_ok=True)
+        for name in reversed(FILES):  # The file that marks an export comes last.
+            (partial / name).replace(out / name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _hub_backbone(source: Mapping[str, str], folder: str | None) -> dict[str, np.ndarray]:
+    name = folder or source["hub_id"]
+    files = locate_pretrained(name, option="--backbone FOLDER")
+    if _sha256(files[1]) != source["sha256"]:
+        with contextlib.suppress(OsicError):  # The hub's main branch may have moved on.
+            files = locate_pretrained(name, source["revision"])
+        if _sha256(files[1]) != source["sha256"]:
+            raise OsicError(
+                f"{files[1]} is not the backbone that this model was trained on. It needs revision "
+                f"{source['revision']} of {source['hub_id']}. If that file is damaged, remove it and try again."
+            )
+    return {BACKBONE + key: value for key, value in convert_pretrained(name, files)[1].items()}
+
+
+def read_export(folder: Path, backbone: str | None = None) -> tuple[Recipe, dict[str, Any]]:
+    """`backbone` is a folder to take a backbone from that would otherwise come from the hub."""
+    about, recipe, file = read_document(folder / "export.json"), read_recipe(folder), folder / "model.safetensors"
+    if not file.is_file() or _sha256(file) != about.get("sha256"):
+        raise OsicError(f"{file} is missing or damaged. Copy or export it again.")
+    params = {name: x.astype(np.float32, copy=False) for name, x in safetensors.numpy.load_file(file).items()}
+    return recipe, params | (_hub_backbone(about["backbone"], backbone) if about.get("backbone") else {})

@@ -1,0 +1,1 @@
+"""Sweeps: variants of one config, trained in turn and compared."""
