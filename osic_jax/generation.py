@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from osic_jax.config import Values
@@ -46,7 +45,7 @@ def decoding_problem(
 def make_search(blueprint: Blueprint[OSIC], options: SearchOptions, sharding: Any = None) -> Any:
     """A compiled `search(params, pixels or features) -> Decoded`, whose result has `sharding`."""
 
-    def search(params: Params, inputs: Array | np.ndarray | list[Any]) -> Decoded:
+    def search(params: Params, inputs: Array | list[Array]) -> Decoded:
         model = blueprint.bind(params)
         if options.frozen and not isinstance(inputs, list):
             inputs = model.features(inputs)

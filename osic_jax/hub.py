@@ -19,7 +19,7 @@ def fetch(name: str, files: Sequence[str], revision: str | None = None) -> list[
 
     cached = [huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in files]
     if all(isinstance(path, str) for path in cached):
-        return [Path(path) for path in cached]
+        return [Path(str(path)) for path in cached]
     try:
         return [Path(huggingface_hub.hf_hub_download(name, file, revision=revision)) for file in files]
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.

@@ -57,8 +57,8 @@ def _seams(side: int, window: int, shift: int) -> Bool[np.ndarray, "W T T"]:
     """The pairs in each shifted window that are neighbours only because the grid wrapped around."""
     wrapped = np.arange(side) >= side - shift
     region = (2 * wrapped[:, None] + wrapped).reshape(side // window, window, -1, window)
-    region = region.swapaxes(1, 2).reshape(-1, window * window)
-    return region[:, :, None] != region[:, None, :]
+    by_window = region.swapaxes(1, 2).reshape(-1, window * window)
+    return by_window[:, :, None] != by_window[:, None, :]
 
 
 class SwinBlock(nnx.Module):

@@ -60,6 +60,6 @@ class Recipe:
     @classmethod
     def from_json(cls, stored: dict[str, Any], vocabulary: Vocabulary) -> "Recipe":
         fields = {name: tuple(v) if isinstance(v, list) else v for name, v in stored["backbone"].items()}
-        backbone = BACKBONES[fields.pop("family")][0](**fields)
+        backbone = BACKBONES[str(fields.pop("family"))][0](**fields)
         # A key that is newer than the run takes its default, so a default must keep the old behaviour.
         return cls(defaults() | parse(flatten(stored["config"])), backbone, vocabulary, stored["data"])

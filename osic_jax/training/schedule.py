@@ -70,7 +70,8 @@ class Schedule:
         return jnp.asarray(warmup * optax.piecewise_constant_schedule(self.peak_rate, drops)(step))
 
     def sampling_probability(self, step: Int[ArrayLike, ""]) -> Float[Array, ""]:
-        return jnp.minimum(self.sampling_increase * (step // (self.steps_per_epoch * self.sampling_every)), 1)
+        rises = jnp.floor_divide(step, self.steps_per_epoch * self.sampling_every)
+        return jnp.minimum(self.sampling_increase * rises, 1)
 
     def validates_at(self, step: int) -> bool:
         def due(step: int) -> int:

@@ -146,6 +146,11 @@ def test_an_empty_caption_in_the_first_row_of_a_table_with_no_header(tmp_path):
     assert (problems[0].where[-7:], problems[0].what) == ("t.tsv:1", "empty caption for a.jpg")
 
 
+def test_a_first_image_with_no_suffix_is_not_taken_for_a_header(tmp_path):
+    write(tmp_path, {"t.csv": "a,A dog runs\nb.jpg,A cat sits\n"})
+    assert list(captions(tmp_path).values()) == [["A dog runs"], ["A cat sits"]]
+
+
 def test_an_unknown_split_is_not_taken_for_train(tmp_path):
     write(tmp_path, {"t.csv": "image,caption,split\na.jpg,A dog,train\nb.jpg,A cat,holdout\n"})
     with pytest.raises(OsicError, match=r"t.csv:3: the split is 'holdout'"):

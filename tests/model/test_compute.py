@@ -1,6 +1,7 @@
 """Ways of computing that must not change the result, and how one is chosen."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from osic_jax import Swin, SwinConfig
 from osic_jax.config import defaults
 from osic_jax.devices import choose_compute
-from osic_jax.model import fused_attention, swin
+from osic_jax.model import fused_attention, layers, swin
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
 
@@ -41,9 +42,10 @@ def test_a_scanned_and_rematerialised_stage_equals_its_blocks_in_turn(both_passe
 
 
 @pytest.mark.parametrize(("kernel", "is_used"), [("xla", True), ("cudnn", False)])
-def test_a_fused_kernel_is_used_where_it_works_and_changes_nothing(both_passes, plain, kernel, is_used):
-    found, program = both_passes(Compute(attention=kernel))
-    assert (len(program.eqns) != len(plain[1].eqns)) == is_used
+def test_a_fused_kernel_is_used_where_it_works_and_changes_nothing(both_passes, plain, kernel, is_used, monkeypatch):
+    monkeypatch.setattr(layers, "attend", unfused := Mock(wraps=layers.attend))
+    found, _ = both_passes(Compute(attention=kernel))
+    assert unfused.call_count == (0 if is_used else 4)
     np.testing.assert_allclose(found, plain[0], atol=1e-5)
 
 

@@ -128,15 +128,24 @@ def _find_shape(head: str, options: DataOptions) -> _Shape | None:
         if data and (best is None or len(data) > best[0]):
             widths = [len(cells) for _, cells in data]
             start = next(line for line, cells in rows if any(map(names_an_image, cells)))
-            above = [cells for line, cells in rows if line < start]
-            if above and len(above[-1]) >= min(widths):
-                names = _names(above[-1])
+            above = [(line, cells) for line, cells in rows if line < start]
+            while above and _is_like(above[-1][1], data[0][1]):
+                start, _ = above.pop()
+            if above and len(above[-1][1]) >= min(widths):
+                names = _names(above[-1][1])
             else:
                 # Tabs and bars are rare in a caption, so after them a longer row has more columns.
                 width = max(sorted(set(widths)), key=widths.count) if separator in "\t|" else min(widths)
                 names = [str(number + 1) for number in range(width)]
             best = len(data), _Shape(separator, names, start)
     return best[1] if best else None
+
+
+def _is_like(cells: list[str], data: list[str]) -> bool:
+    """One word where `data` names its image, and a sentence: an image with no suffix, and not a header or title."""
+    at = next(i for i, cell in enumerate(data) if names_an_image(cell))
+    words = [len(cell.split()) for cell in cells]
+    return at < len(words) and words[at] == 1 and max(words) >= 3
 
 
 def _names(cells: list[str]) -> list[str]:
