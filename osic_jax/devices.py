@@ -1,7 +1,6 @@
 """The devices and hosts that a job runs on, and how arrays are laid out over them."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,19 +33,6 @@ def join_cluster(coordinator: str, processes: int, process_id: int) -> None:
     # The step's count, not the job's: a batch script that runs us without srun is one process.
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         jax.distributed.initialize(coordinator or None, cluster_detection_method="slurm")
-
-
-@functools.cache
-def training_compiler_options() -> dict[str, str] | None:
-    """On a CPU, keeps XLA from handing fusions to YNNPACK, which costs a training step a fifth of its speed."""
-    if jax.default_backend() != "cpu":
-        return None
-    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except (jax.errors.JaxRuntimeError, ValueError):  # The option is experimental, and may go.
-        return None
-    return options
 
 
 def describe_devices() -> str:

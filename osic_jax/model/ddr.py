@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from osic_jax.model.layers import Compute, FeedForward, Key, SelfAttention, dropout, layer_norm, linear, split
+from osic_jax.model.layers import Compute, FeedForward, Key, SelfAttention, dropout, linear, split
+from osic_jax.model.normalise import LayerNorm, softmax
 
 # Untrained attention is nearly uniform, and the norm after it blows what little varies up to unit
 # size. A small first gain keeps that noise from drowning the input.
-_FIRST_GAIN = nnx.initializers.constant(0.1)
+_FIRST_GAIN = 0.1
 
 
 class SpatialRefiner(nnx.Module):
@@ -20,7 +21,7 @@ class SpatialRefiner(nnx.Module):
 
     def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
         self.attention = SelfAttention(width, heads, compute, rngs)
-        self.norm = layer_norm(width, rngs, reduction_axes=-2, scale_init=_FIRST_GAIN)
+        self.norm = LayerNorm(width, axis=-2, first_scale=_FIRST_GAIN)
 
     def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
         return x + dropout(self.norm(self.attention(x)), rate, key)
@@ -31,12 +32,12 @@ class ChannelRefiner(nnx.Module):
 
     def __init__(self, width: int, compute: Compute, rngs: nnx.Rngs) -> None:
         self.qkv = linear(width, 3 * width, compute, rngs)
-        self.norm = layer_norm(width, rngs, scale_init=_FIRST_GAIN)
+        self.norm = LayerNorm(width, first_scale=_FIRST_GAIN)
 
     def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
         query, keys, values = jnp.split(self.qkv(x), 3, axis=-1)
         scores = jnp.einsum("btq,btk->bqk", query * x.shape[1] ** -0.5, keys).astype(jnp.float32)
-        mixed = jnp.einsum("btk,bqk->btq", values, jax.nn.softmax(scores).astype(values.dtype))
+        mixed = jnp.einsum("btk,bqk->btq", values, softmax(scores).astype(values.dtype))
         return x + dropout(self.norm(mixed), rate, key)
 
 
@@ -59,7 +60,7 @@ class DDR(nnx.Module):
             self.spatial = SpatialRefiner(width, heads, compute, rngs)
         if mode != "spatial":
             self.channel = ChannelRefiner(width, compute, rngs)
-        self.mlp_norm = layer_norm(width, rngs)
+        self.mlp_norm = LayerNorm(width)
         self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
 
     def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:

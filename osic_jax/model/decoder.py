@@ -22,11 +22,11 @@ from osic_jax.model.layers import (
     attend,
     attention_weights,
     dropout,
-    layer_norm,
     linear,
     split,
     split_heads,
 )
+from osic_jax.model.normalise import LayerNorm
 
 KeysValues = tuple[Float[Array, "B H K d"], Float[Array, "B H K d"]]
 
@@ -39,14 +39,14 @@ def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*sha
 class DecoderLayer(nnx.Module):
     def __init__(self, width: int, heads: int, hidden: int, rate: float, compute: Compute, rngs: nnx.Rngs) -> None:
         self.heads, self.rate = heads, rate
-        self.self_norm = layer_norm(width, rngs)
+        self.self_norm = LayerNorm(width)
         self.self_attention = SelfAttention(width, heads, compute, rngs)
-        self.cross_norm = layer_norm(width, rngs)
+        self.cross_norm = LayerNorm(width)
         self.cross_query = linear(width, width, compute, rngs)
         self.cross_keys = linear(width, width, compute, rngs)
         self.cross_values = linear(width, width, compute, rngs)
         self.cross_out = linear(width, width, compute, rngs)
-        self.mlp_norm = layer_norm(width, rngs)
+        self.mlp_norm = LayerNorm(width)
         self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
 
     def read(self, memory: Float[Array, "B T D"]) -> KeysValues:
@@ -91,7 +91,7 @@ class Decoder(nnx.Module):
         self.words = nnx.Param(width**-0.5 * rngs.normal((vocabulary_size, width)))
         self.word_bias = nnx.Param(jnp.zeros(vocabulary_size))
         self.layers = nnx.List([DecoderLayer(width, heads, hidden, dropout, compute, rngs) for _ in range(layers)])
-        self.norm = layer_norm(width, rngs)
+        self.norm = LayerNorm(width)
 
     def read(self, memory: Float[Array, "B T D"]) -> list[KeysValues]:
         """Each layer's cross-attention keys and values: all that decoding needs of an image."""
@@ -102,8 +102,10 @@ class Decoder(nnx.Module):
 
     def _logits(self, x: Float[Array, "B Q D"]) -> Float[Array, "B Q V"]:
         dtype = self.compute.dtype
-        logits = jnp.einsum("bqd,vd->bqv", self.norm(x).astype(dtype), self.words[...].astype(dtype))
-        return logits.astype(jnp.float32) + self.word_bias[...]
+        logits = jnp.einsum(
+            "qd,vd->qv", self.norm(x).astype(dtype).reshape(-1, self.width), self.words[...].astype(dtype)
+        )
+        return (logits.astype(jnp.float32) + self.word_bias[...]).reshape(*x.shape[:-1], -1)
 
     def _teacher_forced(
         self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key

@@ -14,10 +14,10 @@ from osic_jax.model.layers import (
     average_pool,
     exact_gelu,
     fold,
-    layer_norm,
     linear,
     run_block,
 )
+from osic_jax.model.normalise import LayerNorm
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Dinov2Config:
 
 class Dinov2Block(nnx.Module):
     def __init__(self, config: Dinov2Config, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.attention_norm = layer_norm(config.width, rngs, config.epsilon)
+        self.attention_norm = LayerNorm(config.width, config.epsilon)
         self.attention = SelfAttention(config.width, config.heads, compute, rngs)
         self.attention_gain = nnx.Param(jnp.ones(config.width))
-        self.mlp_norm = layer_norm(config.width, rngs, config.epsilon)
+        self.mlp_norm = LayerNorm(config.width, config.epsilon)
         self.mlp = FeedForward(config.width, 4 * config.width, exact_gelu, compute, rngs)
         self.mlp_gain = nnx.Param(jnp.ones(config.width))
 
@@ -58,7 +58,7 @@ class Dinov2(nnx.Module):
         self.class_token = nnx.Param(0.02 * rngs.normal((config.width,)))
         self.positions = nnx.Param(0.02 * rngs.normal((tokens, config.width)))
         self.blocks = nnx.List([Dinov2Block(config, compute, rngs) for _ in range(config.depth)])
-        self.norm = layer_norm(config.width, rngs, config.epsilon)
+        self.norm = LayerNorm(config.width, config.epsilon)
 
     def __call__(self, pixels: Float[Array, "B S S 3"], key: Key = None) -> list[Float[Array, "B h h c"]]:
         """`key` is there for the backbones' common signature; DINOv2 has no dropout."""

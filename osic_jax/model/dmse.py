@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from osic_jax.model.layers import Compute, average_pool, fold, layer_norm, linear
+from osic_jax.model.layers import Compute, average_pool, fold, linear
+from osic_jax.model.normalise import LayerNorm
 
 _REDUCTION = 16
 
@@ -36,10 +37,10 @@ class DMSE(nnx.Module):
         inputs = [c * (side // self.grid) ** 2 if merge == "patch" else c for side, c in sights]
         joined = len(sights) * width
         self.embeds = nnx.List([linear(channels, width, compute, rngs) for channels in inputs])
-        self.embed_norms = nnx.List([layer_norm(width, rngs) for _ in sights])
+        self.embed_norms = nnx.List([LayerNorm(width) for _ in sights])
         self.squeeze = linear(joined, max(1, joined // _REDUCTION), compute, rngs)
         self.excite = linear(max(1, joined // _REDUCTION), joined, compute, rngs)
-        self.norm = layer_norm(joined, rngs)
+        self.norm = LayerNorm(joined)
         self.out = linear(joined, width, compute, rngs)
 
     def join(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T 4*D"]:

@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt8, UInt32
 
 from osic_jax.model.fused_attention import fused_attention
+from osic_jax.model.normalise import softmax
 
 Key = PRNGKeyArray | None
 MASKED = -1e9  # Finite, so that a row with nothing to attend to gives no NaN.
@@ -32,14 +33,15 @@ class Compute:
     attention: str | None = None  # A fused kernel for the encoder, by its name in `jax.nn.dot_product_attention`.
 
 
-def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> nnx.Linear:
+class Linear(nnx.Linear):
+    def __call__(self, x: Float[Array, "... c"]) -> Float[Array, "... D"]:  # type: ignore[override]
+        # As a matrix: otherwise XLA's CPU backend copies the gradient to transpose it.
+        return super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
+
+
+def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> Linear:
     init = nnx.initializers.xavier_uniform()
-    return nnx.Linear(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=init, rngs=rngs)
-
-
-def layer_norm(width: int, rngs: nnx.Rngs, epsilon: float = 1e-5, **options: Any) -> nnx.LayerNorm:
-    # The one-pass variance loses digits on pretrained activations, which have large means.
-    return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs, **options)
+    return Linear(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=init, rngs=rngs)
 
 
 def split(key: Key, count: int) -> Sequence[Key]:
@@ -85,7 +87,7 @@ def attention_weights(
         scores += bias
     if mask is not None:
         scores = jnp.where(mask, scores, MASKED)
-    return jax.nn.softmax(scores)
+    return softmax(scores)
 
 
 def attend(

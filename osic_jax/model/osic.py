@@ -12,7 +12,8 @@ from osic_jax.model.ddr import DDR
 from osic_jax.model.decoder import Decoder, KeysValues
 from osic_jax.model.dinov2 import Dinov2, Dinov2Config
 from osic_jax.model.dmse import DMSE, LastSight
-from osic_jax.model.layers import Compute, Key, average_pool, dropout, layer_norm, split, standardise
+from osic_jax.model.layers import Compute, Key, average_pool, dropout, split, standardise
+from osic_jax.model.normalise import LayerNorm
 from osic_jax.model.swin import Swin, SwinConfig
 
 BackboneConfig = SwinConfig | Dinov2Config
@@ -66,7 +67,7 @@ class OSIC(nnx.Module):
         self.refiners = nnx.List(
             [DDR(config.ddr_mode, *shape, config.dropout, compute, rngs=rngs) for _ in range(config.ddr_layers)]
         )
-        self.memory_norm = layer_norm(width, rngs)
+        self.memory_norm = LayerNorm(width)
         self.decoder = Decoder(
             config.vocabulary_size, *shape, config.decoder_layers, config.dropout, compute, rngs=rngs
         )

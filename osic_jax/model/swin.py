@@ -18,11 +18,11 @@ from osic_jax.model.layers import (
     dropout,
     exact_gelu,
     fold,
-    layer_norm,
     linear,
     run_block,
     split,
 )
+from osic_jax.model.normalise import LayerNorm
 
 # The reference code's value. It is small enough that trained weights can see through it a little,
 # so parity needs exactly this.
@@ -64,10 +64,10 @@ def _seams(side: int, window: int, shift: int) -> Bool[np.ndarray, "W T T"]:
 class SwinBlock(nnx.Module):
     def __init__(self, width: int, heads: int, window: int, shift: int, compute: Compute, rngs: nnx.Rngs) -> None:
         self.window, self.shift = window, shift
-        self.attention_norm = layer_norm(width, rngs)
+        self.attention_norm = LayerNorm(width)
         self.attention = SelfAttention(width, heads, compute, rngs)
         self.position_bias = nnx.Param(0.02 * rngs.normal(((2 * window - 1) ** 2, heads)))
-        self.mlp_norm = layer_norm(width, rngs)
+        self.mlp_norm = LayerNorm(width)
         self.mlp = FeedForward(width, 4 * width, exact_gelu, compute, rngs)
 
     def _attend_in_windows(self, x: Float[Array, "B h h c"]) -> Float[Array, "B h h c"]:
@@ -93,7 +93,7 @@ class SwinBlock(nnx.Module):
 
 class PatchMerging(nnx.Module):
     def __init__(self, width: int, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.norm = layer_norm(4 * width, rngs)
+        self.norm = LayerNorm(4 * width)
         self.reduce = linear(4 * width, 2 * width, compute, rngs, bias=False)
 
     def __call__(self, x: Float[Array, "B h h c"]) -> Float[Array, "B h/2 h/2 2*c"]:
@@ -106,7 +106,7 @@ class Swin(nnx.Module):
     def __init__(self, config: SwinConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
         self.config, self.compute = config, compute
         self.embed = linear(3 * config.patch**2, config.width, compute, rngs)
-        self.embed_norm = layer_norm(config.width, rngs)
+        self.embed_norm = LayerNorm(config.width)
         stages = []
         for (side, width), depth, heads in zip(config.sights, config.depths, config.heads, strict=True):
             window = min(side, config.window)
@@ -115,7 +115,7 @@ class Swin(nnx.Module):
             stages.append(nnx.List(blocks))
         self.stages = nnx.List(stages)
         self.merges = nnx.List([PatchMerging(width, compute, rngs) for _, width in config.sights[:-1]])
-        self.norm = layer_norm(config.sights[-1][1], rngs)
+        self.norm = LayerNorm(config.sights[-1][1])
 
     def _scan(
         self, blocks: Sequence[SwinBlock], x: Float[Array, "B h h c"], rates: Sequence[float], keys: Sequence[Key]

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from osic_jax.config import Values
 from osic_jax.model.parameters import Params, split_backbone
 from osic_jax.training.schedule import Schedule
 
+_B1, _B2 = 0.9, 0.999
 _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_BEFORE_DOUBLING = 2000
 _LOGGED = ("updates", "gradient_norm")
@@ -70,12 +71,18 @@ class Optimiser:
     def loss_scale(self, state: TrainState) -> Float[Array, ""] | float:
         return state.counters["loss_scale"] if self.scales_loss else 1.0
 
-    def _adamw(self, params: Params, gradients: Params, adam: dict[str, Any], rate: Array) -> tuple[Params, Any]:
-        updates, moments = optax.scale_by_adam().update(gradients, optax.ScaleByAdamState(**adam))
-        matrices = {name: name.endswith((".kernel", ".words")) for name in params}
-        rest = optax.chain(optax.add_decayed_weights(self.weight_decay, matrices), optax.scale(-rate))
-        updates, _ = rest.update(updates, rest.init(params), params)
-        return optax.apply_updates(params, updates), moments._asdict()  # type: ignore[return-value]
+    def _adamw(
+        self, params: Params, gradients: Params, adam: dict[str, Any], rate: Array, good: Bool[Array, ""]
+    ) -> tuple[Params, dict[str, Any]]:
+        moments = optax.scale_by_adam(_B1, _B2).update(gradients, optax.ScaleByAdamState(**adam))[1]._asdict()  # type: ignore[attr-defined]
+        # The step comes from the moments as stored. From the old ones, as in optax, XLA would copy them all first.
+        adam = jax.lax.optimization_barrier(optax.tree.where(good, moments, adam))
+        mu, nu = (optax.tree.bias_correction(adam[m], b, adam["count"]) for m, b in (("mu", _B1), ("nu", _B2)))
+        updated = {}
+        for name, value in params.items():
+            decay = self.weight_decay * value if name.endswith((".kernel", ".words")) else 0
+            updated[name] = jnp.where(good, value - rate * (mu[name] / (jnp.sqrt(nu[name]) + 1e-8) + decay), value)
+        return updated, adam
 
     def update(self, state: TrainState, gradients: Params, metrics: Mapping[str, Array]) -> TrainState:
         """`gradients` are those of the loss times `loss_scale`. If anything is not finite, nothing is learnt."""
@@ -84,22 +91,17 @@ class Optimiser:
         clip = self.clip_norm / jnp.maximum(norm, self.clip_norm) if self.clip_norm else 1
         gradients = optax.tree.scale(clip / self.loss_scale(state), gradients)
 
+        # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
+        good = jnp.isfinite(norm + metrics["loss"]) & (counters["skipped_in_a_row"] < self.max_skipped_steps)
         params, adam = {}, {}
         rate = self.schedule.learning_rate(counters["step"])
         for name, group in _groups(state.params).items():
             group_rate = rate * (self.backbone_rate_scale if name == "backbone" else 1)
-            updated, adam[name] = self._adamw(group, _groups(gradients)[name], state.adam[name], group_rate)
+            updated, adam[name] = self._adamw(group, _groups(gradients)[name], state.adam[name], group_rate, good)
             params.update(updated)
         added = {**metrics, "updates": 1, "gradient_norm": norm}
-        totals = {name: total + added[name] for name, total in state.totals.items()}
+        totals = {name: total + jnp.where(good, added[name], 0) for name, total in state.totals.items()}
 
-        # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
-        good = jnp.isfinite(norm + metrics["loss"]) & (counters["skipped_in_a_row"] < self.max_skipped_steps)
-        params, adam, totals = jax.tree.map(
-            lambda new, old: jnp.where(good, new, old),
-            (params, adam, totals),
-            (state.params, state.adam, state.totals),
-        )
         finite_in_a_row = jnp.where(good, counters["finite_in_a_row"] + 1, 0)
         growth = jnp.where(good, jnp.where(finite_in_a_row % _STEPS_BEFORE_DOUBLING == 0, 2, 1), 0.5)
         counters = {

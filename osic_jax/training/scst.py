@@ -9,7 +9,6 @@ Dropout is off throughout, and the temperature and the banned tokens are the sam
 gradient must belong to the distribution that the captions came from.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +25,7 @@ from osic_jax.data.pipeline import Batch
 from osic_jax.decoding.beam import beam_search
 from osic_jax.decoding.policy import BANNED, ban
 from osic_jax.decoding.sampling import sample
-from osic_jax.devices import Layout, training_compiler_options
+from osic_jax.devices import Layout
 from osic_jax.generation import decoding_problem
 from osic_jax.model.decoder import Decoder, KeysValues
 from osic_jax.model.osic import OSIC
@@ -89,15 +88,14 @@ class SelfCritical:
     ) -> None:
         self._blueprint, self._optimiser, self._options = blueprint, optimiser, options
         self._reward, self._layout = reward, layout
-        jit = functools.partial(jax.jit, compiler_options=training_compiler_options())
-        self.explore = jit(self._explore)
-        self.learn = jit(
+        self.explore = jax.jit(self._explore)
+        self.learn = jax.jit(
             self._learn,
             static_argnames="parts",
             donate_argnames="so_far",
             out_shardings=sharding and (sharding.params, layout.whole),
         )
-        self.update = jit(optimiser.update, donate_argnums=0, out_shardings=sharding)
+        self.update = jax.jit(optimiser.update, donate_argnums=0, out_shardings=sharding)
 
     def __call__(self, state: TrainState, batch: Batch) -> TrainState:
         return self.update(state, *self.gradients(state, batch))

@@ -12,7 +12,6 @@ from osic_jax.data.packing import Packed
 from osic_jax.data.pipeline import Batch
 from osic_jax.decoding.policy import ban
 from osic_jax.decoding.sampling import draw_rows
-from osic_jax.devices import training_compiler_options
 from osic_jax.model.decoder import Decoder, KeysValues
 from osic_jax.model.osic import OSIC
 from osic_jax.model.parameters import Blueprint, Params
@@ -55,9 +54,7 @@ class CrossEntropy:
         sharding: Any = None,
     ) -> None:
         self._blueprint, self._optimiser, self._seed, self._smoothing = blueprint, optimiser, seed, smoothing
-        self.step = jax.jit(
-            self._step, donate_argnums=0, out_shardings=sharding, compiler_options=training_compiler_options()
-        )
+        self.step = jax.jit(self._step, donate_argnums=0, out_shardings=sharding)
 
     def __call__(self, state: TrainState, batch: Batch) -> TrainState:
         return self.step(state, batch.inputs, batch.captions)
