@@ -34,7 +34,7 @@ def pack(captions: Int[np.ndarray, "B N L"], length: int, weights: Float[np.ndar
 def choose_buckets(row_lengths: Int[np.ndarray, "images"], batch_size: int, frozen: bool) -> list[int]:
     """Lengths that hold the longest row of certain shares of all batches, and one that holds any."""
     # Beside a trained backbone padding costs little, and another compilation costs much.
-    shares = (0.5, 0.9) if frozen else (0.99,)
+    shares = (0.5, 0.9) if frozen else (0.9,)
     # A batch's longest row is below the q-th quantile with probability q ** batch_size.
     quantiles = np.quantile(row_lengths, [share ** (1 / batch_size) for share in (*shares, 1)])
     return sorted({int(-(-quantile // 8) * 8) for quantile in quantiles})

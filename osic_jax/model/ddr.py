@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from osic_jax.model.layers import Compute, FeedForward, Key, SelfAttention, dropout, linear, split
 from osic_jax.model.normalise import LayerNorm, softmax
+from osic_jax.model.products import batched_product
 
 # Untrained attention is nearly uniform, and the norm after it blows what little varies up to unit
 # size. A small first gain keeps that noise from drowning the input.
@@ -36,8 +37,8 @@ class ChannelRefiner(nnx.Module):
 
     def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
         query, keys, values = jnp.split(self.qkv(x), 3, axis=-1)
-        scores = jnp.einsum("btq,btk->bqk", query * x.shape[1] ** -0.5, keys).astype(jnp.float32)
-        mixed = jnp.einsum("btk,bqk->btq", values, softmax(scores).astype(values.dtype))
+        scores = batched_product(query.mT * x.shape[1] ** -0.5, keys).astype(jnp.float32)
+        mixed = batched_product(softmax(scores).astype(values.dtype), values.mT).mT
         return x + dropout(self.norm(mixed), rate, key)
 
 

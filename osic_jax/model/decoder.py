@@ -28,7 +28,7 @@ from osic_jax.model.layers import (
 )
 from osic_jax.model.normalise import LayerNorm
 
-KeysValues = tuple[Float[Array, "B H K d"], Float[Array, "B H K d"]]
+KeysValues = tuple[Float[Array, "B H d K"], Float[Array, "B H K d"]]
 
 
 def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape D"]:
@@ -51,7 +51,7 @@ class DecoderLayer(nnx.Module):
 
     def read(self, memory: Float[Array, "B T D"]) -> KeysValues:
         keys, values = self.cross_keys(memory), self.cross_values(memory)
-        return split_heads(keys, self.heads), split_heads(values, self.heads)
+        return split_heads(keys, self.heads).mT, split_heads(values, self.heads)
 
     def __call__(
         self,
@@ -66,7 +66,7 @@ class DecoderLayer(nnx.Module):
         first, second, third = split(key, 3)
         query, keys, values = self.self_attention.project(self.self_norm(x))
         if cache is not None:
-            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, offset, axis=2)
+            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, offset, axis=3)
             values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, offset, axis=2)
         x += dropout(self.self_attention.out(attend(query, keys, values, mask=mask)), self.rate, first)
         query = split_heads(self.cross_query(self.cross_norm(x)), self.heads)
@@ -102,9 +102,8 @@ class Decoder(nnx.Module):
 
     def _logits(self, x: Float[Array, "B Q D"]) -> Float[Array, "B Q V"]:
         dtype = self.compute.dtype
-        logits = jnp.einsum(
-            "qd,vd->qv", self.norm(x).astype(dtype).reshape(-1, self.width), self.words[...].astype(dtype)
-        )
+        rows = self.norm(x).astype(dtype).reshape(-1, self.width)
+        logits = jnp.einsum("qd,vd->qv", rows, self.words[...].astype(dtype))
         return (logits.astype(jnp.float32) + self.word_bias[...]).reshape(*x.shape[:-1], -1)
 
     def _teacher_forced(
@@ -135,9 +134,9 @@ class Decoder(nnx.Module):
 
     def empty_cache(self, image: Sequence[KeysValues], slots: int) -> list[KeysValues]:
         """Room for `slots` words an image: L * N."""
-        keys = image[0][0]
-        empty = jnp.zeros((*keys.shape[:2], slots, keys.shape[3]), keys.dtype)
-        return [(empty, empty) for _ in self.layers]
+        values = image[0][1]
+        empty = jnp.zeros((*values.shape[:2], slots, values.shape[3]), values.dtype)
+        return [(empty.mT, empty) for _ in self.layers]
 
     def step(
         self,

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, UInt8, UInt32
 
 from osic_jax.model.fused_attention import fused_attention
 from osic_jax.model.normalise import softmax
+from osic_jax.model.products import batched_product
 
 Key = PRNGKeyArray | None
 MASKED = -1e9  # Finite, so that a row with nothing to attend to gives no NaN.
@@ -78,11 +79,11 @@ def split_heads(x: Float[Array, "*B T D"], heads: int) -> Float[Array, "*B H T d
 
 def attention_weights(
     query: Float[Array, "*B H Q d"],
-    keys: Float[Array, "*B H K d"],
+    keys: Float[Array, "*B H d K"],
     bias: Float[Array, "*#B #H Q K"] | None = None,
     mask: Bool[Array, "*#B #H Q K"] | None = None,
 ) -> Float[Array, "*B H Q K"]:
-    scores = jnp.einsum("...qd,...kd->...qk", query * query.shape[-1] ** -0.5, keys).astype(jnp.float32)
+    scores = batched_product(query * query.shape[-1] ** -0.5, keys).astype(jnp.float32)
     if bias is not None:
         scores += bias
     if mask is not None:
@@ -92,14 +93,14 @@ def attention_weights(
 
 def attend(
     query: Float[Array, "*B H Q d"],
-    keys: Float[Array, "*B H K d"],
+    keys: Float[Array, "*B H d K"],
     values: Float[Array, "*B H K d"],
     *,
     bias: Float[Array, "*#B #H Q K"] | None = None,
     mask: Bool[Array, "*#B #H Q K"] | None = None,
 ) -> Float[Array, "*B Q D"]:
     """Scaled dot-product attention, with the heads joined again."""
-    out = jnp.einsum("...qk,...kd->...qd", attention_weights(query, keys, bias, mask).astype(values.dtype), values)
+    out = batched_product(attention_weights(query, keys, bias, mask).astype(values.dtype), values)
     out = out.swapaxes(-2, -3)
     return out.reshape(*out.shape[:-2], -1)
 
@@ -110,9 +111,11 @@ class SelfAttention(nnx.Module):
         self.qkv = linear(width, 3 * width, compute, rngs)
         self.out = linear(width, width, compute, rngs)
 
-    def project(self, x: Float[Array, "*B T D"]) -> list[Float[Array, "*B H T d"]]:
-        """Queries, keys and values."""
-        return [split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1)]
+    def project(
+        self, x: Float[Array, "*B T D"]
+    ) -> tuple[Float[Array, "*B H T d"], Float[Array, "*B H d T"], Float[Array, "*B H T d"]]:
+        query, keys, values = (split_heads(part, self.heads) for part in jnp.split(self.qkv(x), 3, axis=-1))
+        return query, keys.mT, values
 
     def __call__(
         self, x: Float[Array, "B *W T D"], bias: Float[Array, "*#W H T T"] | None = None
@@ -121,6 +124,7 @@ class SelfAttention(nnx.Module):
         return self.out(attend(*self.project(x), bias=bias) if fused is None else fused)
 
 
+@jax.checkpoint  # Computing it again is cheaper than keeping its parts.
 def exact_gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 

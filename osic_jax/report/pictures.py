@@ -35,7 +35,7 @@ def photograph(image: ImageSource) -> str:
 def shade(weights: Float[np.ndarray, "h h"]) -> str:
     """A layer that is clear where the weights are highest, to lay over a picture."""
     layer = np.zeros((*weights.shape, 4), np.uint8)
-    layer[..., 3] = 215 * (1 - weights / weights.max())
+    layer[..., 3] = 210 * (1 - np.sqrt(weights / weights.max()))
     return _encode(layer)
 
 
