@@ -5,6 +5,10 @@ what is trained on. Workers import this module: it must not open a JAX device.
 """
 
 import contextlib
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -141,13 +145,28 @@ def _raising(items: Iterator[Any]) -> Iterator[Any]:
         yield item
 
 
+def _serve_the_parent(number: int, count: int) -> None:
+    """A worker lives as long as its parent. A signal to the whole job is the parent's to answer, after it has saved."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    for ignored in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ignored, signal.SIG_IGN)
+
+
 @contextlib.contextmanager
 def stream(make: Callable[[int], Item], start: int, stop: int, workers: int = 0) -> Iterator[Iterator[Item]]:
     """Yields an iterator of `make(start)` to `make(stop - 1)`, made ahead by threads or `workers` processes."""
     reading = grain.ReadOptions(num_threads=1 if workers else 2, prefetch_buffer_size=2 if workers else 4)
     dataset = grain.MapDataset.range(start, stop).map(_Guarded(make)).to_iter_dataset(reading)
     if workers:
-        dataset = dataset.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+        dataset = dataset.mp_prefetch(
+            grain.MultiprocessingOptions(workers, per_worker_buffer_size=2), _serve_the_parent
+        )
     items = iter(dataset)
     try:
         yield _raising(items)

@@ -22,7 +22,7 @@ from osic_jax.runs.logs import MetricsLog
 from osic_jax.training.optimiser import zero_totals
 from osic_jax.training.phase import Phase
 from osic_jax.training.setup import Setup, prepare
-from osic_jax.training.stopping import Interrupted, listening_for_stop
+from osic_jax.training.stopping import Interrupted, listening_for_stop, until_stopped
 
 _MEMORY_ADVICE = (
     "Try --config.train.remat=True, a higher --config.train.micro_batches or a lower --config.decode.batch_size; "
@@ -116,7 +116,7 @@ class _Loop:
         ):
             if self.saved_step is None and self.values["train.init_from"]:
                 self.record(phase, validate=True)  # The weights that later ones have to beat.
-            for batch in batches:
+            for batch in until_stopped(batches, request):
                 phase.state = phase.step(phase.state, batch)
                 self.step += 1
                 validate = self.schedule.validates_at(self.step)
@@ -128,9 +128,11 @@ class _Loop:
                 advance(note=self.note)
                 # Hosts must stop at the same step, and asking them all is a wait.
                 if (logs or layout.hosts == 1) and layout.on_any_host(bool(request.signal)):
-                    self.save(phase)
-                    say(f"Stopped, with step {self.saved_step} saved. Run the same command again to resume.")
-                    raise Interrupted(128 + (request.signal or signal.SIGTERM))
+                    break
+            if self.step < stop or layout.on_any_host(bool(request.signal)):
+                self.save(phase)
+                say(f"Stopped, with step {self.saved_step} saved. Run the same command again to resume.")
+                raise Interrupted(128 + (request.signal or signal.SIGTERM))
 
     def read_counters(self, phase: Phase) -> dict[str, Any]:
         """Also stops a run that has diverged, before it can save anything."""

@@ -6,6 +6,9 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
+from typing import TypeVar
+
+Item = TypeVar("Item")
 
 
 class Interrupted(SystemExit):
@@ -33,3 +36,12 @@ def listening_for_stop() -> Iterator[StopRequest]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def until_stopped(items: Iterator[Item], request: StopRequest) -> Iterator[Item]:
+    """The signal may also have killed a loader worker that was still starting. That is no error, just the end."""
+    try:
+        yield from items
+    except Exception:
+        if not request.signal:
+            raise
