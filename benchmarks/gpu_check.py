@@ -6,7 +6,6 @@
 Without a GPU the same code runs at a tiny size. Exits with 1 if a check fails.
 """
 
-import dataclasses
 import sys
 import time
 from typing import Any
@@ -14,19 +13,18 @@ from typing import Any
 import jax
 import numpy as np
 import workload
-from rig import Rig
+from rig import Rig, recipe_of
 
-from osic_jax import OSIC, SwinConfig
+from osic_jax import SwinConfig
 from osic_jax.devices import choose_precision, describe_devices
 from osic_jax.model.fused_attention import works
 from osic_jax.model.layers import Compute
-from osic_jax.model.parameters import Blueprint
 from osic_jax.training.xe import cross_entropy
 
 ON_GPU = jax.default_backend() == "gpu"
-SMALL = {"model.backbone.name": "swin_demo", "model.width": 32, "model.hidden": 32, "model.decoder.layers": 1}
+SMALL = {"model.width": 32, "model.hidden": 32, "model.decoder.layers": 1}
 # Swin-L's windows and head width, with fewer heads and blocks.
-CHECKED = SwinConfig(32, (2, 2, 2, 2), (1, 2, 4, 8), 12, 384) if ON_GPU else SwinConfig(8, (2, 1), (1, 2), 2, 16)
+CHECKED = SwinConfig(32, (2, 2, 2, 2), (1, 2, 4, 8), 12, 384) if ON_GPU else SwinConfig(8, (2,), (1,), 2, 16)
 KERNEL = "cudnn" if ON_GPU else "xla"
 # Of the relative error. A card's float32 products round their inputs to 10 bits.
 TOLERANCES = {"float32": 0.03, "float16": 0.05, "bfloat16": 0.15}
@@ -34,9 +32,7 @@ STEPS = 10 if ON_GPU else 2
 
 
 def loss_and_gradients(compute: Compute, device: Any) -> dict[str, np.ndarray]:
-    rig = Rig("coco_xe", SMALL | {"train.batch_size": 2})
-    config = dataclasses.replace(rig.recipe.model, backbone=CHECKED)
-    blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
+    blueprint = recipe_of("coco_xe", SMALL, CHECKED).blueprint(compute)
     rng = np.random.default_rng(0)
     params = {
         name: rng.normal(name.endswith(".scale"), 0.1, array.shape).astype(np.float32)
@@ -80,7 +76,7 @@ def check_paths() -> bool:
 
 def time_recipe(config: str) -> bool:
     """Self-critical captions run to their full 20 words, so that stage's time is an upper bound."""
-    rig = Rig(config, {} if ON_GPU else SMALL)
+    rig = Rig(config) if ON_GPU else Rig(config, SMALL, CHECKED)
     state, batch = rig.state(may_end=config == "coco_xe"), rig.batch()
     times = [time.perf_counter()]
     for steps in (1, 1, STEPS):
@@ -102,6 +98,7 @@ def time_recipe(config: str) -> bool:
 
 
 def main() -> int:
+    jax.config.update("jax_disable_most_optimizations", not ON_GPU)  # A tiny model's time goes to the compiler.
     print(f"jax {jax.__version__} on {describe_devices()}" + ("" if ON_GPU else ": no GPU, so the model is tiny"))
     return int(not all([check_paths(), time_recipe("coco_xe"), time_recipe("coco_scst")]))
 

@@ -13,6 +13,9 @@ from typing import Any
 import jax
 from rig import Rig
 
+# On a GPU XLA orders a program to save memory. On a CPU it has to be asked to.
+OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
@@ -23,7 +26,7 @@ def estimate(config: str, overrides: dict[str, str]) -> float:
     state = rig.abstract_state
     for function, arguments in rig.programs():
         start = time.perf_counter()
-        memory = function.lower(*arguments).compile().memory_analysis()
+        memory = function.lower(*arguments).compile(OPTIONS).memory_analysis()
         # What stays on the device though this program doesn't take it.
         beside = 0 if arguments[0] is state else size_of(state.adam)
         if len(peaks) == 0 and arguments[0] is not state and rig.values["train.micro_batches"] > 1:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import workload
 
+from osic_jax import SwinConfig
 from osic_jax.config import flatten, load_config, parse
 from osic_jax.data.packing import Packed, bucket_for, choose_buckets, pack
 from osic_jax.data.pipeline import Batch, EncodedCaptions
@@ -20,9 +21,9 @@ from osic_jax.training.schedule import Schedule
 from osic_jax.weights import architecture_named
 
 
-def recipe_of(config: str, overrides: Mapping[str, Any] | None = None) -> Recipe:
+def recipe_of(config: str, overrides: Mapping[str, Any] | None = None, backbone: SwinConfig | None = None) -> Recipe:
     values = flatten(load_config(config)) | parse(overrides or {})
-    return Recipe(values, architecture_named(values["model.backbone.name"]), workload.VOCABULARY)
+    return Recipe(values, backbone or architecture_named(values["model.backbone.name"]), workload.VOCABULARY)
 
 
 def shapes_of(tree: Any) -> Any:
@@ -30,8 +31,10 @@ def shapes_of(tree: Any) -> Any:
 
 
 class Rig:
-    def __init__(self, config: str, overrides: Mapping[str, Any] | None = None) -> None:
-        self.recipe, self.layout = recipe_of(config, overrides), Layout()
+    def __init__(
+        self, config: str, overrides: Mapping[str, Any] | None = None, backbone: SwinConfig | None = None
+    ) -> None:
+        self.recipe, self.layout = recipe_of(config, overrides, backbone), Layout()
         self.values = values = self.recipe.values
         self.compute = choose_compute(values, jax.devices())
         self.blueprint = self.recipe.blueprint(self.compute)

@@ -15,7 +15,6 @@ def get_config() -> ConfigDict:
     config.train.init_from = "runs/coco_xe_fast"
     config.train.epochs = 10
     config.train.batch_size = 64
-    config.train.micro_batches = 2
     config.train.precision = "bfloat16"
     config.train.decay_after = (6,)
     config.train.frozen_epochs = 8

@@ -14,7 +14,6 @@ def get_config() -> ConfigDict:
     config = load_config("coco_xe")
     config.model.dmse.merge = "pool"
     config.train.batch_size = 64
-    config.train.micro_batches = 2
     config.train.precision = "bfloat16"
     config.train.warmup_steps = 2500
     config.train.frozen_epochs = 12

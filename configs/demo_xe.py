@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.model.hidden = 128
     config.model.dropout = 0.0
     config.model.decoder.layers = 2
-    config.train.epochs = 8
+    config.train.epochs = 4
     config.train.batch_size = 16
     config.train.learning_rate = 2e-3
     config.train.backbone_rate_scale = 0.5

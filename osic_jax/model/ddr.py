@@ -13,15 +13,16 @@ from osic_jax.model.normalise import LayerNorm, softmax
 from osic_jax.model.products import batched_product
 
 # Untrained attention is nearly uniform, and the norm after it blows what little varies up to unit
-# size. A small first gain keeps that noise from drowning the input.
+# size. A small first gain keeps that noise from drowning the input. It would blow up 16-bit rounding too.
 _FIRST_GAIN = 0.1
+_FLOAT32 = Compute()
 
 
 class SpatialRefiner(nnx.Module):
     """Equation 3 over tokens: multi-head attention, normalised along the token axis."""
 
-    def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.attention = SelfAttention(width, heads, compute, rngs)
+    def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
+        self.attention = SelfAttention(width, heads, _FLOAT32, rngs)
         self.norm = LayerNorm(width, axis=-2, first_scale=_FIRST_GAIN)
 
     def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
@@ -31,14 +32,14 @@ class SpatialRefiner(nnx.Module):
 class ChannelRefiner(nnx.Module):
     """Equation 3 over channels: each one is a vector of T values that attends to the others."""
 
-    def __init__(self, width: int, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.qkv = linear(width, 3 * width, compute, rngs)
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.qkv = linear(width, 3 * width, _FLOAT32, rngs)
         self.norm = LayerNorm(width, first_scale=_FIRST_GAIN)
 
     def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
         query, keys, values = jnp.split(self.qkv(x), 3, axis=-1)
-        scores = batched_product(query.mT * x.shape[1] ** -0.5, keys).astype(jnp.float32)
-        mixed = batched_product(softmax(scores).astype(values.dtype), values.mT).mT
+        scores = batched_product(query.mT * x.shape[1] ** -0.5, keys)
+        mixed = batched_product(softmax(scores), values.mT).mT
         return x + dropout(self.norm(mixed), rate, key)
 
 
@@ -58,9 +59,9 @@ class DDR(nnx.Module):
     ) -> None:
         self.mode, self.rate = mode, dropout
         if mode != "channel":
-            self.spatial = SpatialRefiner(width, heads, compute, rngs)
+            self.spatial = SpatialRefiner(width, heads, rngs)
         if mode != "spatial":
-            self.channel = ChannelRefiner(width, compute, rngs)
+            self.channel = ChannelRefiner(width, rngs)
         self.mlp_norm = LayerNorm(width)
         self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
 

@@ -31,7 +31,7 @@ class Compute:
 
     dtype: str = "float32"  # Of matrix products. Parameters, norms, softmax and residuals stay float32.
     remat: bool = False  # Recompute each backbone block in the backward pass.
-    attention: str | None = None  # A fused kernel for the encoder, by its name in `jax.nn.dot_product_attention`.
+    attention: str | None = None  # A fused kernel for the backbone, by its name in `jax.nn.dot_product_attention`.
 
 
 class Linear(nnx.Linear):

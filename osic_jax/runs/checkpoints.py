@@ -8,6 +8,9 @@ import contextlib
 import json
 import logging
 import shutil
+import sys
+import threading
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -24,6 +27,7 @@ from osic_jax.console import warn
 from osic_jax.errors import OsicError
 
 _KEEP_LAST = 2
+_SECONDS_TO_SETTLE = 5
 _DISCARDED = "discarded"
 
 
@@ -39,15 +43,20 @@ class _Damaged(OsicError):
 
 
 @jax.jit
-def _sums_of_bits(arrays: list[Array]) -> list[UInt32[Array, ""]]:
-    return [jax.lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32) for array in arrays]
+def _sum_of_bits(array: Array) -> UInt32[Array, ""]:
+    return jax.lax.bitcast_convert_type(array, jnp.uint32).sum(dtype=jnp.uint32)
 
 
 def _checksum(tree: Mapping[str, Any]) -> int:
     """Catches damage that still decompresses. A sum comes out the same however an array is sharded."""
     arrays = jax.tree.leaves(dict(tree))
-    sums = iter(jax.device_get(_sums_of_bits([array for array in arrays if isinstance(array, jax.Array)])))
-    bits = [next(sums) if isinstance(a, jax.Array) else a.view(np.uint32).sum(dtype=np.uint32) for a in arrays]
+    # An array that is spread over devices is summed where it lies. A whole one is about to be fetched anyway.
+    bits = [
+        int(_sum_of_bits(array))
+        if isinstance(array, jax.Array) and not array.is_fully_replicated
+        else np.asarray(array).view(np.uint32).sum(dtype=np.uint32)
+        for array in arrays
+    ]
     return zlib.crc32(np.array(bits, "<u4").tobytes())
 
 
@@ -55,12 +64,22 @@ def _checksum(tree: Mapping[str, Any]) -> int:
 def _quietly() -> Iterator[None]:
     """orbax logs the tracebacks of errors that it also raises, and that we explain."""
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels = [logger.level for logger in loggers]
+    levels, hook, threads = [logger.level for logger in loggers], sys.unraisablehook, set(threading.enumerate())
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
+    # After a failure, each write that was still under way prints one too.
+    sys.unraisablehook = lambda error: None if str(error.exc_value) == "Event loop is closed" else hook(error)
     try:
         yield
+    except Exception:
+        deadline = time.monotonic() + _SECONDS_TO_SETTLE
+        for thread in set(threading.enumerate()) - threads:
+            with contextlib.suppress(Exception):  # orbax's threads raise their own error when joined.
+                thread.join(max(0, deadline - time.monotonic()))
+        time.sleep(0.5)  # tensorstore's threads can't be joined.
+        raise
     finally:
+        sys.unraisablehook = hook
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
 

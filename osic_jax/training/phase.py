@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -70,7 +71,8 @@ class Phase:
             values["train.batch_size"],
             values["seed"],
             augment=values["data.augment"] and not self.frozen,
-            micro_batches=values["train.micro_batches"],
+            # Fewer where the devices have already split the batch too finely for that many.
+            micro_batches=math.gcd(values["train.micro_batches"], values["train.batch_size"] // setup.layout.devices),
             host=setup.layout.host,
             hosts=setup.layout.hosts,
         )

@@ -49,10 +49,12 @@ def _devices(values: Values) -> tuple[Layout, Compute]:
             "`pip install -r requirements.txt` installs the CUDA build; --config cpu_xe suits a CPU."
         )
     batch_size, parts = values["train.batch_size"], values["train.micro_batches"]
-    if batch_size % (layout.devices * parts):
+    if batch_size % parts:
+        raise OsicError(f"train.batch_size ({batch_size}) must be a multiple of train.micro_batches ({parts}).")
+    if batch_size % layout.devices:
         raise OsicError(
-            f"train.batch_size ({batch_size}) must be a multiple of the number of devices ({layout.devices}) "
-            f"times train.micro_batches ({parts}). CUDA_VISIBLE_DEVICES limits the devices."
+            f"train.batch_size ({batch_size}) must be a multiple of the number of devices ({layout.devices}). "
+            "CUDA_VISIBLE_DEVICES limits the devices."
         )
     return layout, compute
 

@@ -16,7 +16,8 @@ def assert_matches_and_resumes_on_one_device(workdir, recipe):
     ours = lines_of(workdir)
     assert ours[-1]["step"] == STEPS
     for line, expected in zip(ours, lines_of(recipe.reference), strict=False):
-        assert line == pytest.approx(expected, rel=2e-3, abs=1e-4)
+        # The entropy is a mean of the parts' means.
+        assert line | {"entropy": 0} == pytest.approx(expected | {"entropy": 0}, rel=2e-3, abs=1e-4)
     before = RunFolder(workdir).checkpoints.resume()
     after = RunFolder(
         train(recipe.config, workdir, recipe.overrides | {"train.max_steps": STEPS + 1})
@@ -27,6 +28,8 @@ def assert_matches_and_resumes_on_one_device(workdir, recipe):
 @pytest.mark.parametrize("sharded", [False, True], ids=["replicated", "sharded"])
 def test_four_devices(recipe, sharded, tmp_path):
     overrides = {"train.max_steps": STEPS, "train.shard_parameters": sharded}
+    if recipe.config == "cpu_scst":  # It has no dropout for the parts to change.
+        overrides["train.micro_batches"] = 4  # Two images a device allow only two.
     assert "4 x cpu" in recipe.run(tmp_path, overrides=overrides, JAX_NUM_CPU_DEVICES="4")
     layouts = (tmp_path / "checkpoints" / str(STEPS) / "optimiser" / "_sharding").read_text()
     assert ('partition_spec\\": [\\"data' in layouts) == sharded

@@ -67,7 +67,7 @@ def test_a_folder_that_cannot_be_written_is_refused(recipe, tmp_path):
 def flip_a_byte(checkpoint):
     file = max((path for path in checkpoint.glob("params/**/*") if path.is_file()), key=os.path.getsize)
     data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[200] ^= 1  # In an array. Further on are tables that a restore doesn't read.
     file.write_bytes(data)
 
 
