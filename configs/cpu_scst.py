@@ -14,12 +14,12 @@ def get_config() -> ConfigDict:
     config = load_config()
     config.train.objective = "scst"
     config.train.init_from = "runs/cpu_xe"
-    config.train.epochs = 4
+    config.train.epochs = 3
     config.train.batch_size = 16
     config.train.learning_rate = 1e-4
     config.train.warmup_epochs = 0.1
     config.train.schedule = "cosine"
-    config.train.validations_per_epoch = 4
+    config.train.validations_per_epoch = 3
     config.train.expects_gpu = False
     config.scst.sampler = "beam"
     return config

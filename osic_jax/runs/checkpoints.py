@@ -60,6 +60,10 @@ def _checksum(tree: Mapping[str, Any]) -> int:
     return zlib.crc32(np.array(bits, "<u4").tobytes())
 
 
+def _is_not_about_a_checkpoint(record: logging.LogRecord) -> bool:
+    return "/checkpoints/" not in record.getMessage()
+
+
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """orbax logs the tracebacks of errors that it also raises, and that we explain."""
@@ -77,6 +81,7 @@ def _quietly() -> Iterator[None]:
             with contextlib.suppress(Exception):  # orbax's threads raise their own error when joined.
                 thread.join(max(0, deadline - time.monotonic()))
         time.sleep(0.5)  # tensorstore's threads can't be joined.
+        logging.getLogger("asyncio").addFilter(_is_not_about_a_checkpoint)  # Failed writes also report when collected.
         raise
     finally:
         sys.unraisablehook = hook
