@@ -23,6 +23,11 @@ def test_identical_configs_run_once(sweep, rows, runs):
     assert all([jobs[run]["seed"] for run in row.runs] == [1, 2] for row in plan.rows)
 
 
+def test_a_row_named_baseline_is_the_baseline_wherever_it_stands(tmp_path):
+    (tmp_path / "s.json").write_text(json.dumps({"z": {}, "a": {}, "Baseline": {}}))
+    assert list(load_sweep(str(tmp_path / "s.json"))) == ["Baseline", "z", "a"]
+
+
 def test_rows_whose_names_make_one_folder_name_stay_apart(tmp_path):
     (tmp_path / "s.json").write_text(json.dumps({"../a b": {}, "../A/b": {"model.width": 8}}))
     _, jobs = plan_sweep(str(tmp_path / "s.json"), load_config("demo_xe"), {}, [], None)

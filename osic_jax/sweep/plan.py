@@ -71,7 +71,7 @@ def _as_overrides(row: Any) -> Values:
 
 
 def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
-    """Each row's checked overrides and its published figure."""
+    """Each row's checked overrides and its published figure, the baseline's first."""
     path = _find(name)
     try:
         is_program = path.suffix == ".py"
@@ -92,7 +92,8 @@ def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
             rows[str(title)] = (parse(overrides), None if paper is None else float(paper))
         except (OsicError, ValueError, TypeError) as error:
             raise OsicError(f"{path}, row {title!r}: {error}") from error
-    return rows
+    # Programs that write JSON may sort its keys.
+    return dict(sorted(rows.items(), key=lambda row: row[0].lower() != "baseline"))
 
 
 def _identity(values: Values) -> str:
