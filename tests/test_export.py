@@ -8,7 +8,10 @@ import safetensors.numpy
 from tiny import dinov2_tensors, write_dinov2
 
 from osic_jax import Captioner, OsicError, train
+from osic_jax.captioner import SHIPPED
 from osic_jax.cli import main
+from osic_jax.model.parameters import split_backbone
+from osic_jax.runs.export import read_export
 
 
 @pytest.fixture
@@ -81,3 +84,11 @@ def test_the_hubs_backbone_is_named_and_checked(hub, tiny, pictures, tmp_path):
     with pytest.raises(OsicError, match="--backbone FOLDER"):
         Captioner.load(out)
     assert described(out, pictures, backbone=moved) == expected
+
+
+def test_the_shipped_head_fits_the_model_and_its_size_limit(monkeypatch):
+    monkeypatch.setattr("osic_jax.runs.export._hub_backbone", lambda source, folder: {})
+    recipe, params = read_export(SHIPPED)
+    head = split_backbone(recipe.blueprint().shapes)[1]
+    assert {name: x.shape for name, x in params.items()} == {name: x.shape for name, x in head.items()}
+    assert sum(file.stat().st_size for file in SHIPPED.iterdir()) < 15e6
