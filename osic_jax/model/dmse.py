@@ -11,6 +11,8 @@ from osic_jax.model.layers import Compute, average_pool, fold, linear
 from osic_jax.model.normalise import LayerNorm
 
 _REDUCTION = 16
+# At equal gains the last sight, which holds most of the meaning, would start as a quarter of the signal.
+_EARLY_SIGHTS_FIRST_GAIN = 0.1
 
 
 def _tokens(grid: Float[Array, "B h h c"]) -> Float[Array, "B T c"]:
@@ -37,7 +39,8 @@ class DMSE(nnx.Module):
         inputs = [c * (side // self.grid) ** 2 if merge == "patch" else c for side, c in sights]
         joined = len(sights) * width
         self.embeds = nnx.List([linear(channels, width, compute, rngs) for channels in inputs])
-        self.embed_norms = nnx.List([LayerNorm(width) for _ in sights])
+        gains = [_EARLY_SIGHTS_FIRST_GAIN] * (len(sights) - 1) + [1]
+        self.embed_norms = nnx.List([LayerNorm(width, first_scale=gain) for gain in gains])
         self.squeeze = linear(joined, max(1, joined // _REDUCTION), compute, rngs)
         self.excite = linear(max(1, joined // _REDUCTION), joined, compute, rngs)
         self.norm = LayerNorm(joined)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from osic_jax import DDR, DMSE
 from osic_jax.model.parameters import Blueprint
@@ -76,3 +77,10 @@ def test_dmse_follows_equations_1_and_2(merge):
         e = 1 / (1 + np.exp(-dense(p, "excite", np.maximum(dense(p, "squeeze", m.mean(0)), 0))))
         assert e.std() > 0.05
         np.testing.assert_allclose(found[image], dense(p, "out", norm(p, "norm", m * e) + m), atol=1e-4)
+
+
+def test_a_new_dmse_follows_the_last_sight_and_still_hears_the_others():
+    dmse, rng = DMSE(SIGHTS, WIDTH, rngs=nnx.Rngs(0)), np.random.default_rng(0)
+    first, second = ([rng.normal(size=(4, side, side, c)) for side, c in SIGHTS] for _ in range(2))
+    early, last = (np.std(dmse(x) - dmse(first)) for x in (second[:3] + first[3:], first[:3] + second[3:]))
+    assert 0 < early < last / 3
