@@ -72,7 +72,7 @@ def tabulate(results: Sequence[Result]) -> Table:
     splits = sorted({each.evaluation.scores["split"] for result in results for each in result.finished})
     note = (
         f"Scores on the {' and '.join(splits) or 'chosen'} split: the mean over seeds, ± their standard deviation. "
-        f"Against the baseline ({records[0]['row']}): the difference in CIDEr, with its paired-bootstrap 95% interval "
+        "Against baseline: the difference in CIDEr from the first row, with its paired-bootstrap 95% interval "
         "over images, which leaves out the spread between seeds. Parameters are those trained."
     )
     if "Paper's CIDEr" in header:
