@@ -88,7 +88,10 @@ def _schedule(values: Values, images: int) -> Schedule:
             "Set --config.train.warmup_steps lower."
         )
     if schedule.planned_steps < _FEW_STEPS and not values["train.init_from"]:
-        warn(f"This run has only {schedule.planned_steps} steps, too few to learn much. Raise --config.train.epochs.")
+        warn(
+            f"This run has only {schedule.planned_steps} steps, too few to learn much. "
+            f"Set --config.train.epochs={-(-_FEW_STEPS // schedule.steps_per_epoch)} or more."
+        )
     return schedule
 
 
