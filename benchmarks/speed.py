@@ -29,6 +29,7 @@ from osic_jax.metrics.cider import CiderD
 TURNS = {"matmul": 9, "xe_cached": 7, "xe_end_to_end": 9, "scst": 11, "beam": 11, "features": 21}
 SIDES = ("ours", "peer")
 _SETTLING_SECONDS = 0.25  # The other side's idle threads spin for a while.
+_REPEATS = {"cpu": 1, "gpu": 10}  # In one turn. A card's step is over before its clocks have risen.
 
 
 def _ask(side: str, function: str) -> Any:
@@ -42,10 +43,12 @@ def _work(side: str, case: str, setting: str) -> workload.Work:
 
 def _time(side: str, case: str, setting: str) -> tuple[float, int, float | None]:
     work = _work(side, case, setting)
+    repeats = _REPEATS[json.loads(setting)["device"]]
     time.sleep(_SETTLING_SECONDS)
     start = time.perf_counter()
-    work.run()
-    return time.perf_counter() - start, work.steps, work.flops
+    for _ in range(repeats):
+        work.run()
+    return time.perf_counter() - start, repeats * work.steps, work.flops and repeats * work.flops
 
 
 def _process() -> ProcessPoolExecutor:

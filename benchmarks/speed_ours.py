@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.extend.core
-import jax.numpy as jnp
 import numpy as np
 import workload
 from rig import Rig
@@ -70,8 +69,8 @@ def _training(rig: Rig, steps: int) -> Work:
 
 
 def matmul(setting: dict[str, Any]) -> Work:
-    matrix = jnp.ones((workload.MATMUL_SIDE[setting["device"]],) * 2, setting["dtype"])
-    product = jax.jit(jnp.matmul)
+    matrix = jax.random.normal(jax.random.key(0), (workload.MATMUL_SIDE[setting["device"]],) * 2, setting["dtype"])
+    product = jax.jit(jax.numpy.matmul)
     return Work(lambda: product(matrix, matrix).block_until_ready(), flops=2 * len(matrix) ** 3)
 
 

@@ -131,7 +131,7 @@ def _cross_entropy(model: Captioner, inputs: Any, steps: int, setting: dict[str,
 
 def matmul(setting: dict[str, Any]) -> Work:
     side = workload.MATMUL_SIDE[setting["device"]]
-    matrix = torch.ones(side, side, dtype=getattr(torch, setting["dtype"]), device=DEVICE)
+    matrix = torch.randn(side, side, dtype=getattr(torch, setting["dtype"]), device=DEVICE)
     return Work(lambda: (matrix @ matrix)[0, 0].item())
 
 
