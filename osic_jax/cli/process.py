@@ -17,7 +17,7 @@ def reuse_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)  # Only the main arena can keep large blocks.
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # Never: a step through Swin frees gigabytes.
 
 
 def _keep_compiled_programs() -> None:
