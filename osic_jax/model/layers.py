@@ -40,9 +40,12 @@ class Linear(nnx.Linear):
         return super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
+# Jitted, so that building a model traces it once for each shape.
+_xavier = jax.jit(nnx.initializers.xavier_uniform(), static_argnums=(1, 2))
+
+
 def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> Linear:
-    init = nnx.initializers.xavier_uniform()
-    return Linear(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=init, rngs=rngs)
+    return Linear(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=_xavier, rngs=rngs)
 
 
 def split(key: Key, count: int) -> Sequence[Key]:

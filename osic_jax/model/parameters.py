@@ -31,12 +31,24 @@ def split_backbone(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
     return backbone, {name: value for name, value in params.items() if name not in backbone}
 
 
+class _OneKey(nnx.RngStream):
+    def __call__(self) -> Array:
+        return self.key[...]
+
+
+def _rngs_for_shapes() -> nnx.Rngs:
+    """Counting the keys that it hands out would be most of the time that tracing a model takes."""
+    rngs = nnx.Rngs(0)
+    rngs.default = _OneKey(0, tag="default")
+    return rngs
+
+
 class Blueprint(Generic[Module]):
     """A module's structure without its weights. Making one allocates nothing."""
 
     def __init__(self, build: Callable[[nnx.Rngs], Module]) -> None:
         self._build = build
-        abstract = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
+        abstract = nnx.eval_shape(lambda: build(_rngs_for_shapes()))
         self._graph, state = nnx.split(abstract)
         self._paths = {_name(path): path for path, _ in nnx.to_flat_state(state)}
         self.shapes = {

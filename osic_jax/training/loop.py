@@ -16,7 +16,6 @@ from osic_jax.config import defaults, flatten, load_config, parse
 from osic_jax.console import progress, say, warn
 from osic_jax.devices import explaining_out_of_memory, join_cluster
 from osic_jax.errors import OsicError
-from osic_jax.report import write_report
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import MetricsLog
 from osic_jax.training.optimiser import zero_totals
@@ -104,6 +103,8 @@ class _Loop:
         if self.setup.layout.hosts > 1:  # It would need every host, for a page that one can write.
             say(f"For a report, run: python main.py report --workdir {shlex.quote(str(self.folder))}")
         else:
+            from osic_jax.report import write_report  # Here, so that the first step doesn't wait for matplotlib.
+
             say(f"Wrote {write_report(self.folder.path, val_captions=self.best_captions)}")
 
     def train_until(self, stop: int, phase: Phase) -> None:
