@@ -9,7 +9,8 @@ import json
 import sys
 from pathlib import Path
 
-from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.options import DataOptions
 from osic_jax.data.shapes import scenes
 
 SHOWN = 6

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from workload import resident_peak
 
-from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.options import DataOptions
 
 COCO_IMAGES = 123_287
 _random = random.Random(0)

@@ -15,7 +15,8 @@ import numpy as np
 from pycocoevalcap.cider.cider import Cider
 from workload import SAMPLES, Words, generate, resident_peak
 
-from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.options import DataOptions
 from osic_jax.data.text import tokenize
 from osic_jax.metrics.cider import CiderD
 

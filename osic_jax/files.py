@@ -12,10 +12,15 @@ def cache_dir() -> Path:
     return Path(os.environ.get("OSIC_CACHE_DIR") or platformdirs.user_cache_dir("osic-jax")).expanduser()
 
 
+def partial_beside(path: Path) -> Path:
+    """A hidden name of this process's own, to write to before renaming."""
+    return path.with_name(f".{path.name}.{os.getpid()}.partial")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` in one step: a reader sees the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = partial_beside(path)
     try:
         with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)

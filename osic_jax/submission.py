@@ -1,18 +1,17 @@
 """The zip that COCO's test server takes: one caption for every val2014 and test2014 image."""
 
 import json
-import os
-import re
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from osic_jax.console import say, warn
-from osic_jax.data.dataset import read_images_to_caption
+from osic_jax.data.coco_images import read_images_to_caption
 from osic_jax.data.folders import walk
 from osic_jax.data.records import Record
 from osic_jax.data.verdicts import judge
 from osic_jax.errors import OsicError
+from osic_jax.files import partial_beside
 
 _SIZES = {"val2014": 40_504, "test2014": 40_775}
 _LISTS = {"val2014": "captions_val2014.json", "test2014": "image_info_test2014.json"}
@@ -20,12 +19,8 @@ _DEPTH = 3
 _SHOWN = 5
 
 
-def write_submission(
-    data: Path, out: Path, caption_images: Callable[[Sequence[Record]], list[str]], name: str = "osic"
-) -> None:
+def write_submission(data: Path, out: Path, caption_images: Callable[[Sequence[Record]], list[str]]) -> None:
     """Captions the images under `data`, one call a split. Everything that can fail is checked first."""
-    if not re.fullmatch(r"[A-Za-z0-9-]+", name):
-        raise OsicError(f"The name {name!r} goes into the server's file names: use letters, digits and hyphens.")
     data, out = data.expanduser(), out.expanduser()
     if not data.is_dir():
         raise OsicError(f"{data} is not a folder. Pass the one that holds val2014 and test2014.")
@@ -38,7 +33,7 @@ def write_submission(
         for split, records in splits.items():
             _check_images(data, split, records)
         files = {
-            f"captions_{split}_{name}_results.json": _results(records, caption_images(records))
+            f"captions_{split}_osic_results.json": _results(records, caption_images(records))
             for split, records in splits.items()
         }
         _write_zip(files, partial, out)
@@ -49,7 +44,7 @@ def write_submission(
 
 def _reserve(out: Path) -> Path:
     """A new file beside `out`, which proves that we can write there."""
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    partial = partial_beside(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()

@@ -50,6 +50,7 @@ def test_the_forms_of_a_row(row, tmp_path):
         ("[]", "named rows"),
         ('{"a": 3}', "row 'a': It must hold config overrides"),
         ('{"a": {}, "b": {"model.ddr.layer": 1}}', "row 'b'.*model.ddr.layers"),
+        ('{"a": {"paper": "n/a"}}', "row 'a': paper must be"),
         ('{"a": {}, "b": {"model.heads": 7}}', "Row 'b'.*model.heads"),
     ],
 )

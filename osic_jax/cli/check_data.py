@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from osic_jax.config import data_options
-    from osic_jax.data.check import MIN_WORD_COUNT, examine
+    from osic_jax.config import data_options, defaults, parse
+    from osic_jax.data.check import examine
     from osic_jax.data.dataset import open_dataset
 
     options = data_options(args.path, args.overrides)
-    min_count = int(float(args.overrides.get("data.min_count", MIN_WORD_COUNT)))  # Checked just above.
+    min_count = (defaults() | parse(args.overrides))["data.min_count"]
     report = examine(open_dataset(options), options, min_count)
     if args.json:
         print(json.dumps(dataclasses.asdict(report), indent=1))

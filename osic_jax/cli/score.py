@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from osic_jax.data.records import SPLITS
+from osic_jax.metrics import SCORES
 
-_SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr")
 _DETAILS = {
     "bad_endings": ("bad endings", "{:.1f}%"),
     "mean_length": ("mean length", "{:.1f}"),
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.config import data_options
-    from osic_jax.scoring import score_results
+    from osic_jax.score_results import score_results
 
     options = data_options(args.references, args.overrides)
     print_scores(score_results(args.results.expanduser(), options, args.split, args.subset), args.json)
@@ -51,7 +51,7 @@ def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(dict(scores), allow_nan=False))
         return
-    rows = {name: "n/a" if scores[name] is None else f"{scores[name]:.1f}" for name in _SCORES}
+    rows = {name: "n/a" if scores[name] is None else f"{scores[name]:.1f}" for name in SCORES}
     if scores.get("CIDEr-95%"):
         rows["CIDEr"] += "  (95% interval {:.1f} to {:.1f})".format(*scores["CIDEr-95%"])
     for key, (label, form) in _DETAILS.items():

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from osic_jax.data.dataset import FORMATS, DataOptions
+from osic_jax.data.dataset import FORMATS
+from osic_jax.data.options import DataOptions
 
 
 class Range(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from osic_jax.config.keys import KEYS
-from osic_jax.data.dataset import DataOptions
+from osic_jax.data.options import DataOptions
 from osic_jax.errors import OsicError
 
 Values = dict[str, Any]  # By dotted key.

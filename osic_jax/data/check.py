@@ -15,7 +15,6 @@ from osic_jax.data.text import tokenize
 from osic_jax.data.verdicts import judge
 from osic_jax.errors import OsicError
 
-MIN_WORD_COUNT = 5
 _ALWAYS_TOLERATED = 2
 _SHOWN = 5
 
@@ -63,7 +62,7 @@ def usable(dataset: Dataset, options: DataOptions, splits: Sequence[str]) -> Dat
     return dataclasses.replace(dataset, splits=dataset.splits | kept, problems=problems)
 
 
-def examine(dataset: Dataset, options: DataOptions, min_count: int = MIN_WORD_COUNT) -> Report:
+def examine(dataset: Dataset, options: DataOptions, min_count: int) -> Report:
     """Decodes every image and tokenizes every caption."""
     findings = _inspect(dataset, options, SPLITS, thorough=True)
     problems = [*dataset.problems, *(p for bad in findings.bad.values() for p in bad), *findings.copies]

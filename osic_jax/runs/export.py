@@ -18,6 +18,7 @@ import safetensors.numpy
 
 from osic_jax.console import say
 from osic_jax.errors import OsicError
+from osic_jax.files import partial_beside
 from osic_jax.hub import is_hub_id
 from osic_jax.model.parameters import BACKBONE, split_backbone
 from osic_jax.runs.documents import read_document, read_recipe, write_document, write_recipe
@@ -74,7 +75,7 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
     if lost := [name for name, x in tensors.items() if not np.isfinite(x).all()]:
         raise OsicError(f"{lost[0]} is not finite in {dtype}, so nothing was exported.")
     out = out.resolve()
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    partial = partial_beside(out)
     try:
         write_recipe(partial, _without_paths(recipe))
         (partial / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))

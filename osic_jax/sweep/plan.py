@@ -70,6 +70,13 @@ def _as_overrides(row: Any) -> Values:
     raise OsicError(f"It must hold config overrides, as in {_EXAMPLE}.")
 
 
+def _as_figure(paper: Any) -> float | None:
+    try:
+        return None if paper is None else float(paper)
+    except (ValueError, TypeError):
+        raise OsicError(f"paper must be a published CIDEr such as 124.2, not {paper!r}.") from None
+
+
 def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
     """Each row's checked overrides and its published figure, the baseline's first."""
     path = _find(name)
@@ -88,8 +95,8 @@ def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
     for title, row in given.items():
         try:
             overrides = _as_overrides(row)
-            paper = overrides.pop("paper", None)
-            rows[str(title)] = (parse(overrides), None if paper is None else float(paper))
+            paper = _as_figure(overrides.pop("paper", None))
+            rows[str(title)] = (parse(overrides), paper)
         except (OsicError, ValueError, TypeError) as error:
             raise OsicError(f"{path}, row {title!r}: {error}") from error
     # Programs that write JSON may sort its keys.

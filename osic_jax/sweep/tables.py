@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.files import write_text
+from osic_jax.metrics import SCORES
 from osic_jax.sweep.results import Result
 
-_SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr")
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -37,7 +37,7 @@ def _record(result: Result) -> dict[str, Any]:
         "row": " ".join(result.row.name.split()),
         "runs": len(result.finished),
         "planned_runs": len(result.row.runs),
-        **{score: result.mean(score) for score in _SCORES},
+        **{score: result.mean(score) for score in SCORES},
         "CIDEr_sd": result.spread,
         "CIDEr_difference": difference,
         "difference_low": low,

@@ -7,7 +7,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.options import DataOptions
 
 
 def picture(seed, format="JPEG"):

@@ -7,7 +7,7 @@ from data_builders import ids, opened, picture, write
 from osic_jax.cli import check_data
 from osic_jax.data.benchmarks import split_note
 from osic_jax.data.check import usable
-from osic_jax.data.dataset import DataOptions
+from osic_jax.data.options import DataOptions
 from osic_jax.data.records import Dataset, ImageFile, Record
 from osic_jax.errors import OsicError
 

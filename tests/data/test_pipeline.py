@@ -6,7 +6,8 @@ from PIL import Image
 
 from osic_jax import OsicError
 from osic_jax.data.augment import load_augmented
-from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.options import DataOptions
 from osic_jax.data.pipeline import EncodedCaptions, Pixels, TrainingBatches, stream
 from osic_jax.data.records import ImageFile
 from osic_jax.data.shapes import Scene, scenes

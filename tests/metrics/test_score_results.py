@@ -4,9 +4,10 @@ import json
 import pytest
 
 from osic_jax.cli import score
-from osic_jax.data.dataset import DataOptions, open_dataset
+from osic_jax.data.dataset import open_dataset
+from osic_jax.data.options import DataOptions
 from osic_jax.errors import OsicError
-from osic_jax.scoring import score_results
+from osic_jax.score_results import score_results
 
 pytestmark = pytest.mark.usefixtures("without_java")
 

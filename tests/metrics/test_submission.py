@@ -42,11 +42,11 @@ def never(records):
 def test_the_zip(tmp_path, capsys, layout, lists):
     out = tmp_path / "new" / "results.zip"
     data = unzip_coco(tmp_path / "coco", layout, lists)
-    write_submission(data, out, lambda records: [f"see\r{r.image.name[-16:]}" for r in records], "mine")
+    write_submission(data, out, lambda records: [f"see\r{r.image.name[-16:]}" for r in records])
     with zipfile.ZipFile(out) as archive:
         files = {name: json.loads(archive.read(name)) for name in archive.namelist()}
     assert files == {
-        f"captions_{split}_mine_results.json": [{"image_id": n, "caption": f"see {n:012}.jpg"} for n in numbers]
+        f"captions_{split}_osic_results.json": [{"image_id": n, "caption": f"see {n:012}.jpg"} for n in numbers]
         for split, numbers in IDS.items()
     }
     assert list(out.parent.iterdir()) == [out]
@@ -76,7 +76,6 @@ def test_bad_arguments_are_found_before_captioning(tmp_path):
         ((data, tmp_path / "file" / "results.zip", never), "Cannot write"),
         ((data, tmp_path, never), r"ends in \.zip"),
         ((tmp_path / "nowhere", out, never), "not a folder"),
-        ((data, out, never, "my/model"), "letters, digits"),
     ]:
         with pytest.raises(OsicError, match=message):
             write_submission(*arguments)
