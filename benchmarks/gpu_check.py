@@ -8,6 +8,7 @@ Without a GPU the same code runs at a tiny size. Exits with 1 if a check fails.
 
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,10 +17,13 @@ import workload
 from rig import Rig, recipe_of
 
 from osic_jax import SwinConfig
+from osic_jax.cli.process import tune_for_speed
 from osic_jax.devices import choose_precision, describe_devices
 from osic_jax.model.fused_attention import works
 from osic_jax.model.layers import Compute
 from osic_jax.training.xe import cross_entropy
+
+tune_for_speed()  # As the command line does.
 
 ON_GPU = jax.default_backend() == "gpu"
 SMALL = {"model.width": 32, "model.hidden": 32, "model.decoder.layers": 1}
@@ -55,21 +59,26 @@ def loss_and_gradients(compute: Compute, device: Any) -> dict[str, np.ndarray]:
     }
 
 
+def check_path(dtype: str, kernel: str | None, expected: Future[dict[str, np.ndarray]]) -> tuple[bool, str]:
+    if ON_GPU and dtype == "bfloat16" != choose_precision("auto", jax.devices()[0]):
+        return True, "not on this card"
+    if kernel and not works(kernel, (CHECKED.window**2, 2, CHECKED.width), np.dtype(dtype), True):
+        return True, "refused on this device, where training uses the plain one"
+    found = loss_and_gradients(Compute(dtype, True, kernel), jax.devices()[0])
+    errors = {name: np.linalg.norm(found[name] - x) / np.linalg.norm(x) for name, x in expected.result().items()}
+    agrees = all(error < TOLERANCES[dtype] for error in errors.values())
+    listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    return agrees, f"{'ok' if agrees else 'FAILED'}; relative errors: {listed}"
+
+
 def check_paths() -> bool:
-    expected, passed = loss_and_gradients(Compute(), jax.devices("cpu")[0]), True
-    fastest = choose_precision("auto", jax.devices()[0])
-    for dtype, kernel in [("float32", None), *((d, k) for d in ("float16", "bfloat16") for k in (None, KERNEL))]:
-        path = f"{dtype}, {'fused' if kernel else 'plain'} attention"
-        if ON_GPU and dtype == "bfloat16" != fastest:
-            print(f"{path:27} not on this card")
-        elif kernel and not works(kernel, (CHECKED.window**2, 2, CHECKED.width), np.dtype(dtype), True):
-            print(f"{path:27} refused on this device, where training uses the plain one")
-        else:
-            found = loss_and_gradients(Compute(dtype, True, kernel), jax.devices()[0])
-            errors = {name: np.linalg.norm(found[name] - x) / np.linalg.norm(x) for name, x in expected.items()}
-            agrees = all(error < TOLERANCES[dtype] for error in errors.values())
-            listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
-            print(f"{path:27} {'ok' if agrees else 'FAILED'}; relative errors: {listed}")
+    paths = [("float32", None), *((dtype, kernel) for dtype in ("float16", "bfloat16") for kernel in (None, KERNEL))]
+    passed = True
+    with ThreadPoolExecutor(6 if ON_GPU else 1) as pool:  # Their time is the compiler's, so they go side by side.
+        expected = pool.submit(loss_and_gradients, Compute(), jax.devices("cpu")[0])
+        verdicts = pool.map(lambda path: check_path(*path, expected), paths)
+        for (dtype, kernel), (agrees, verdict) in zip(paths, verdicts, strict=True):
+            print(f"{dtype:8} with {'fused' if kernel else 'plain'} attention: {verdict}")
             passed &= agrees
     return passed
 

@@ -59,7 +59,8 @@ def compare(case: str, about: dict[str, Any]) -> dict[str, Any]:
     """Fills `about` with each side's description."""
     with _process() as ours, _process() as peer:
         sides = dict(zip(SIDES, (ours, peer), strict=True))
-        about |= {side: process.submit(_ask, side, "describe").result() for side, process in sides.items()}
+        starting = {side: process.submit(_ask, side, "describe") for side, process in sides.items()}
+        about |= {side: description.result() for side, description in starting.items()}
         if about["ours"]["device"] != about["peer"]["device"]:
             sys.exit(f"JAX found a {about['ours']['device']} and PyTorch a {about['peer']['device']}.")
         turns = [
@@ -126,6 +127,7 @@ def main() -> None:
             continue
         result = results[case] = compare(case, about)
         result |= {"peak_flops_per_second": peak, "share_of_peak": result["flops"] / result["ours"] / peak}
+        print(f"  {result['ours']:.3g} s against {result['peer']:.3g} s.", file=sys.stderr)
     show(results)
     if args.out:
         args.out.write_text(json.dumps(results, indent=1) + "\n")
