@@ -28,7 +28,7 @@ def estimate(config: str, overrides: dict[str, str]) -> float:
         start = time.perf_counter()
         memory = function.lower(*arguments).compile(OPTIONS).memory_analysis()
         # What stays on the device though this program doesn't take it.
-        beside = 0 if arguments[0] is state else size_of(state.adam)
+        beside = 0 if arguments[0] is state else size_of(state.moments)
         if len(peaks) == 0 and arguments[0] is not state and rig.values["train.micro_batches"] > 1:
             beside += size_of(state.params)  # The gradient of the earlier parts.
         taken = size_of([leaf for leaf in jax.tree.leaves(arguments) if hasattr(leaf, "dtype")])

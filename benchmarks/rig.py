@@ -45,9 +45,12 @@ class Rig:
         encoded = [[workload.VOCABULARY.encode(caption, longest) for caption in image] for image in references]
         self._captions = EncodedCaptions(encoded, longest)
         self._buckets = choose_buckets(self._captions.row_lengths, values["train.batch_size"], self.frozen)
-        self.abstract_state = shapes_of(start_state(self.shapes, METRICS[values["train.objective"]]))
+        self.abstract_state = shapes_of(self._start(self.shapes))
         sharding = self.layout.for_state(self.abstract_state)
         self.step = build_objective(self.recipe, self.schedule, self.compute, references, self.layout, sharding)
+
+    def _start(self, params: Any) -> TrainState:
+        return start_state(params, METRICS[self.values["train.objective"]], self.values["train.optimiser"] == "muon")
 
     def params(self, may_end: bool = False) -> dict[str, np.ndarray]:
         """Unless captions `may_end`, each runs to `data.max_words`."""
@@ -58,7 +61,7 @@ class Rig:
         return params
 
     def state(self, may_end: bool = False) -> TrainState:
-        return self.layout.put_state(start_state(self.params(may_end), METRICS[self.values["train.objective"]]))
+        return self.layout.put_state(self._start(self.params(may_end)))
 
     def inputs(self, count: int) -> Any:
         model = self.recipe.model

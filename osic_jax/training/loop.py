@@ -80,7 +80,7 @@ class _Loop:
         params, stored = setup.params, None
         if setup.resumed:
             say(f"Resuming from step {self.step:,} of {last:,}." if self.step < last else "This run has finished.")
-            stored = {**setup.resumed.info, "adam": setup.resumed.optimiser}
+            stored = {**setup.resumed.info, "moments": setup.resumed.optimiser}
         setup.params, setup.resumed = {}, None  # The devices' copies are the only ones from here on.
         try:
             for frozen, stop in ((True, min(self.schedule.thaw_step, last)), (False, last)):
@@ -190,5 +190,5 @@ class _Loop:
         info = {"cider": cider, "finished": self.step == self.schedule.last_step, **self.read_counters(phase)}
         # Weights that keep giving non-finite losses must not push sound checkpoints out.
         if info["counters"]["skipped_in_a_row"] <= 1 or info["finished"]:
-            self.folder.checkpoints.save(self.step, phase.frozen | phase.state.params, phase.state.adam, info)
+            self.folder.checkpoints.save(self.step, phase.frozen | phase.state.params, phase.state.moments, info)
             self.saved_step = self.step

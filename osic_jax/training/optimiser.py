@@ -15,6 +15,8 @@ from osic_jax.model.parameters import Params, split_backbone
 from osic_jax.training.schedule import Schedule
 
 _B1, _B2 = 0.9, 0.999
+_MUON = "matrices"  # The group that Muon updates.
+_ADAM_STEP_SIZE = 0.2  # Its usual root mean square. Muon's is scaled to it, so that the two share a learning rate.
 _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_BEFORE_DOUBLING = 2000
 _LOGGED = ("updates", "gradient_norm")
@@ -22,7 +24,7 @@ _LOGGED = ("updates", "gradient_norm")
 
 class TrainState(NamedTuple):
     params: Params  # Those that train: a frozen backbone is kept outside.
-    adam: dict[str, dict[str, Any]]  # For "head" and "backbone": count, mu and nu.
+    moments: dict[str, dict[str, Any]]  # By group: Adam's count, mu and nu, or Muon's count and mu.
     counters: dict[str, Array]
     totals: dict[str, Float[Array, ""]]  # Sums since the last line of the log. They stay on the device till then.
 
@@ -31,30 +33,53 @@ def zero_totals(metrics: Sequence[str]) -> dict[str, Any]:
     return {name: np.float32(0) for name in (*metrics, *_LOGGED)}
 
 
-def _groups(params: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    return {name: group for name, group in zip(("backbone", "head"), split_backbone(params), strict=True) if group}
+def _groups(params: Mapping[str, Any], muon: bool) -> dict[str, dict[str, Any]]:
+    backbone, head = split_backbone(params)
+    matrices = {name: head.pop(name) for name in list(head) if muon and name.endswith(".kernel")}
+    return {name: group for name, group in (("backbone", backbone), ("head", head), (_MUON, matrices)) if group}
 
 
-def start_state(params: Params, metrics: Sequence[str], stored: Mapping[str, Any] | None = None) -> TrainState:
-    """A state for `params`, with whichever of its `adam`, `counters` and `totals` are `stored`."""
+def start_state(
+    params: Params, metrics: Sequence[str], muon: bool = False, stored: Mapping[str, Any] | None = None
+) -> TrainState:
+    """A state for `params`, with whichever of its `moments`, `counters` and `totals` are `stored`."""
     stored = stored or {}
 
-    def new_adam(group: Params) -> dict[str, Any]:
+    def new_moments(kind: str, group: Params) -> dict[str, Any]:
         zeros = {name: np.zeros(value.shape, np.float32) for name, value in group.items()}
-        return {"count": np.int32(0), "mu": zeros, "nu": zeros}
+        return {"count": np.int32(0), "mu": zeros} | ({} if kind == _MUON else {"nu": zeros})
 
     def restore(name: str, fresh: dict[str, Any]) -> dict[str, Any]:
         return {key: type(value)(stored.get(name, {}).get(key, value)) for key, value in fresh.items()}
 
-    adam = {name: stored.get("adam", {}).get(name) or new_adam(group) for name, group in _groups(params).items()}
+    known = stored.get("moments", {})
+    moments = {name: known.get(name) or new_moments(name, group) for name, group in _groups(params, muon).items()}
     counters: dict[str, Any] = dict.fromkeys(("step", "skipped", "skipped_in_a_row", "finite_in_a_row"), np.int32(0))
     counters["loss_scale"] = np.float32(_FIRST_LOSS_SCALE)
-    return TrainState(params, adam, restore("counters", counters), restore("totals", zero_totals(metrics)))
+    return TrainState(params, moments, restore("counters", counters), restore("totals", zero_totals(metrics)))
+
+
+def _adam(gradients: Params, moments: dict[str, Any], good: Bool[Array, ""]) -> tuple[Params, dict[str, Any]]:
+    new = optax.scale_by_adam(_B1, _B2).update(gradients, optax.ScaleByAdamState(**moments))[1]._asdict()  # type: ignore[attr-defined]
+    # The step comes from the moments as stored. From the old ones, as in optax, XLA would copy them all first.
+    moments = jax.lax.optimization_barrier(optax.tree.where(good, new, moments))
+    mu, nu = (optax.tree.bias_correction(moments[m], b, moments["count"]) for m, b in (("mu", _B1), ("nu", _B2)))
+    return {name: mu[name] / (jnp.sqrt(nu[name]) + 1e-8) for name in gradients}, moments
+
+
+def _muon(gradients: Params, moments: dict[str, Any], good: Bool[Array, ""]) -> tuple[Params, dict[str, Any]]:
+    """Muon (Jordan et al., 2024) steps along each matrix's momentum, made orthogonal."""
+    muon = optax.contrib.scale_by_muon(
+        weight_dimension_numbers=dict.fromkeys(gradients, optax.contrib.MuonDimensionNumbers())
+    )
+    steps, new = muon.update(gradients, muon.init(gradients)._replace(**moments))
+    steps = {name: step * _ADAM_STEP_SIZE * max(step.shape) ** 0.5 for name, step in steps.items()}
+    return steps, optax.tree.where(good, {name: getattr(new, name) for name in moments}, moments)
 
 
 @dataclass(frozen=True)
 class Optimiser:
-    """AdamW with clipping. The rate follows from the step alone, so a restored state can't override it."""
+    """AdamW or Muon, with clipping. The rate follows from the step alone, so a restored state can't override it."""
 
     schedule: Schedule
     weight_decay: float
@@ -71,19 +96,6 @@ class Optimiser:
     def loss_scale(self, state: TrainState) -> Float[Array, ""] | float:
         return state.counters["loss_scale"] if self.scales_loss else 1.0
 
-    def _adamw(
-        self, params: Params, gradients: Params, adam: dict[str, Any], rate: Array, good: Bool[Array, ""]
-    ) -> tuple[Params, dict[str, Any]]:
-        moments = optax.scale_by_adam(_B1, _B2).update(gradients, optax.ScaleByAdamState(**adam))[1]._asdict()  # type: ignore[attr-defined]
-        # The step comes from the moments as stored. From the old ones, as in optax, XLA would copy them all first.
-        adam = jax.lax.optimization_barrier(optax.tree.where(good, moments, adam))
-        mu, nu = (optax.tree.bias_correction(adam[m], b, adam["count"]) for m, b in (("mu", _B1), ("nu", _B2)))
-        updated = {}
-        for name, value in params.items():
-            decay = self.weight_decay * value if name.endswith((".kernel", ".words")) else 0
-            updated[name] = jnp.where(good, value - rate * (mu[name] / (jnp.sqrt(nu[name]) + 1e-8) + decay), value)
-        return updated, adam
-
     def update(self, state: TrainState, gradients: Params, metrics: Mapping[str, Array]) -> TrainState:
         """`gradients` are those of the loss times `loss_scale`. If anything is not finite, nothing is learnt."""
         counters = state.counters
@@ -93,12 +105,15 @@ class Optimiser:
 
         # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
         good = jnp.isfinite(norm + metrics["loss"]) & (counters["skipped_in_a_row"] < self.max_skipped_steps)
-        params, adam = {}, {}
+        params, moments = {}, {}
         rate = self.schedule.learning_rate(counters["step"])
-        for name, group in _groups(state.params).items():
-            group_rate = rate * (self.backbone_rate_scale if name == "backbone" else 1)
-            updated, adam[name] = self._adamw(group, _groups(gradients)[name], state.adam[name], group_rate, good)
-            params.update(updated)
+        for kind, group in _groups(gradients, _MUON in state.moments).items():
+            steps, moments[kind] = (_muon if kind == _MUON else _adam)(group, state.moments[kind], good)
+            group_rate = rate * (self.backbone_rate_scale if kind == "backbone" else 1)
+            for name, step in steps.items():
+                value = state.params[name]
+                decay = self.weight_decay * value if name.endswith((".kernel", ".words")) else 0
+                params[name] = jnp.where(good, value - group_rate * (step + decay), value)
         added = {**metrics, "updates": 1, "gradient_norm": norm}
         totals = {name: total + jnp.where(good, added[name], 0) for name, total in state.totals.items()}
 
@@ -111,4 +126,4 @@ class Optimiser:
             "finite_in_a_row": finite_in_a_row,
             "loss_scale": jnp.maximum(counters["loss_scale"] * (growth if self.scales_loss else 1), 1),
         }
-        return TrainState(params, adam, counters, totals)
+        return TrainState(params, moments, counters, totals)

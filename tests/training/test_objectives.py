@@ -159,7 +159,7 @@ def test_accumulation_gives_the_update_of_the_whole_batch(blueprint, params):
     objective = CrossEntropy(blueprint, replace(OPTIMISER, clip_norm=0), 0, 0.1)
     whole, halves = (xe_step(objective, params, parts) for parts in (1, 2))
     assert halves.totals["loss"] == pytest.approx(whole.totals["loss"], rel=1e-5)
-    np.testing.assert_allclose(flat(halves.adam), flat(whole.adam), atol=1e-6)
+    np.testing.assert_allclose(flat(halves.moments), flat(whole.moments), atol=1e-6)
 
 
 def test_the_step_samples_only_once_the_schedule_says_so(blueprint, params):
@@ -185,6 +185,29 @@ def test_the_update_is_clipped_adamw_with_the_backbones_own_rate():
         updates, moments = oracle.update(gradient, moments, expected)
         expected = optax.apply_updates(expected, updates)
     np.testing.assert_allclose(ravel_pytree(state.params)[0], ravel_pytree(expected)[0], rtol=0, atol=3e-7)
+
+
+def test_muon_moves_the_heads_matrices_along_their_orthogonalised_momentum():
+    rng = np.random.default_rng(0)
+    shapes = {"wide.kernel": (3, 8), "tall.kernel": (9, 2), "backbone.a.kernel": (3, 3), "decoder.words": (5, 3)}
+    start, *gradients = ({k: rng.normal(size=s).astype(np.float32) for k, s in shapes.items()} for _ in range(3))
+    update = jax.jit(replace(OPTIMISER, clip_norm=0).update)
+    muon, adam = start_state(start, ["loss"], muon=True), start_state(start, ["loss"])
+    for gradient in gradients:
+        before, muon, adam = muon, update(muon, gradient, {"loss": 1.0}), update(adam, gradient, {"loss": 1.0})
+    for name in ("backbone.a.kernel", "decoder.words"):
+        np.testing.assert_allclose(muon.params[name], adam.params[name], rtol=1e-6)
+    for name in ("wide.kernel", "tall.kernel"):
+        first, second = (gradient[name] for gradient in gradients)
+        momentum = 0.05 * (0.95 * first + second)
+        left, values, right = np.linalg.svd(0.95 * momentum / (1 - 0.95**3) + 0.05 * second / (1 - 0.95**2), False)
+        values /= np.linalg.norm(values)
+        for _ in range(5):  # Newton-Schulz acts on the singular values alone.
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        expected = 0.2 * max(shapes[name]) ** 0.5 * (left * values) @ right
+        np.testing.assert_allclose((before.params[name] - muon.params[name]) / 4e-4, expected, atol=2e-3)
+    skipped = update(muon, gradient, {"loss": np.nan})
+    np.testing.assert_array_equal(flat(skipped[:2]), flat(muon[:2]))
 
 
 @pytest.mark.parametrize(("loss", "gradient"), [(np.nan, 1.0), (1.0, np.inf)])
