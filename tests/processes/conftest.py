@@ -11,6 +11,9 @@ from tiny import MAIN, TINY_SCST, flags
 
 from osic_jax import train
 
+# So that each test meets both optimisers as well as both objectives.
+SCST = TINY_SCST | {"train.optimiser": "muon"}
+
 
 @dataclass
 class Recipe:
@@ -47,12 +50,12 @@ class Recipe:
 
 @pytest.fixture(scope="session")
 def scst_run(xe_run, tmp_path_factory):
-    return train("cpu_scst", tmp_path_factory.mktemp("runs") / "scst", TINY_SCST | {"train.init_from": xe_run})
+    return train("cpu_scst", tmp_path_factory.mktemp("runs") / "scst", SCST | {"train.init_from": xe_run})
 
 
 @pytest.fixture(params=["xe", "scst"])
 def recipe(request, tiny, xe_run):
-    overrides = tiny if request.param == "xe" else TINY_SCST | {"train.init_from": xe_run}
+    overrides = tiny if request.param == "xe" else SCST | {"train.init_from": xe_run}
     recipe = Recipe(f"cpu_{request.param}", overrides, request.getfixturevalue(f"{request.param}_run"), [])
     yield recipe
     for process in recipe.started:
