@@ -1,0 +1,22 @@
+"""The shipped model's second stage: self-critical training after cpu_xe_long.
+
+    python main.py --config cpu_scst_long [--config.train.init_from=RUN]
+
+docs/results.md gives its time and its scores on Flickr8k.
+"""
+
+from ml_collections import ConfigDict
+
+from osic_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("cpu_scst")
+    config.train.init_from = "runs/cpu_xe_long"
+    config.train.epochs = 10
+    config.train.batch_size = 32
+    config.train.learning_rate = 2e-4
+    config.train.validations_per_epoch = 1
+    config.scst.sampler = "sample"
+    config.scst.temperature = 0.7  # At 1, label smoothing leaves too many random words in the samples.
+    return config

@@ -1,0 +1,23 @@
+"""The shipped model's first stage: a wider decoder than cpu_xe's, trained with Muon.
+
+    python main.py --config cpu_xe_long --config.data.path=FOLDER
+
+It leaves out DMSE and DDR, which add nothing on a frozen DINOv2. docs/results.md gives its time and its
+scores on Flickr8k.
+"""
+
+from ml_collections import ConfigDict
+
+from osic_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("cpu_xe")
+    config.model.dmse.enabled = False
+    config.model.ddr.layers = 0
+    config.model.width = 256
+    config.train.epochs = 8
+    config.train.batch_size = 32
+    config.train.optimiser = "muon"
+    config.train.learning_rate = 1e-2
+    return config
