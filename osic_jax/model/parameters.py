@@ -39,7 +39,7 @@ class _OneKey(nnx.RngStream):
 def _rngs_for_shapes() -> nnx.Rngs:
     """Counting the keys that it hands out would be most of the time that tracing a model takes."""
     rngs = nnx.Rngs(0)
-    rngs.default = _OneKey(0, tag="default")
+    rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
     return rngs
 
 
