@@ -17,13 +17,13 @@ import workload
 from rig import Rig, recipe_of
 
 from osic_jax import SwinConfig
-from osic_jax.cli.process import tune_for_speed
+from osic_jax.cli.process import reuse_freed_memory
 from osic_jax.devices import choose_precision, describe_devices
 from osic_jax.model.fused_attention import works
 from osic_jax.model.layers import Compute
 from osic_jax.training.xe import cross_entropy
 
-tune_for_speed()  # As the command line does.
+reuse_freed_memory()  # As the command line does.
 
 ON_GPU = jax.default_backend() == "gpu"
 SMALL = {"model.width": 32, "model.hidden": 32, "model.decoder.layers": 1}

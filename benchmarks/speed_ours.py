@@ -10,12 +10,12 @@ import workload
 from rig import Rig
 from workload import DECODED_WORDS, Work
 
-from osic_jax.cli.process import tune_for_speed
+from osic_jax.cli.process import reuse_freed_memory
 from osic_jax.devices import choose_precision, describe_devices
 from osic_jax.features import extraction_batch_size, extractor
 from osic_jax.generation import SearchOptions, make_search
 
-tune_for_speed()  # As the command line does.
+reuse_freed_memory()  # As the command line does.
 
 _PLAIN = {"train.remat": False, "train.micro_batches": 1, "train.sampling_increase": 0}
 _CACHED = _PLAIN | {"model.backbone.frozen": True, "model.dmse.merge": "pool"}

@@ -1,6 +1,5 @@
 import itertools
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from PIL import Image
 from tiny import MAIN, flags
 
 import osic_jax
-from osic_jax.cli import main, process
+from osic_jax.cli import main
 from osic_jax.cli.reference import reference
 
 
@@ -80,21 +79,6 @@ def test_help_and_caption_import_only_what_they_need(tiny, xe_run):
     modules = imported_by(["caption", "--model", str(xe_run), f"{tiny['data.path']}/images/0.png"])
     assert "jax" in modules and not modules & {"grain", "tensorflow_datasets", "pycocoevalcap", "torch"}
     assert "check-data" in subprocess.run([*MAIN, "--help"], capture_output=True, text=True, check=True).stdout
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ("", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0"),
-        ("--xla_gpu_autotune_level=4", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=4"),
-        ("flags.txt", "flags.txt"),
-    ],
-)
-def test_a_users_own_xla_flags_win(given, expected, monkeypatch):
-    monkeypatch.setattr(process, "_has_gpu_build", lambda: True)
-    monkeypatch.setenv("XLA_FLAGS", given)
-    process.tune_for_speed()
-    assert os.environ["XLA_FLAGS"] == expected
 
 
 def test_caption_goes_on_past_an_unreadable_image(tiny, xe_run, tmp_path, capsys):
