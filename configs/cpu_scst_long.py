@@ -19,4 +19,5 @@ def get_config() -> ConfigDict:
     config.train.validations_per_epoch = 1
     config.scst.sampler = "sample"
     config.scst.temperature = 0.7  # At 1, label smoothing leaves too many random words in the samples.
+    config.decode.length_penalty = 1.0
     return config

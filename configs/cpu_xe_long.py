@@ -20,5 +20,4 @@ def get_config() -> ConfigDict:
     config.train.batch_size = 32
     config.train.optimiser = "muon"
     config.train.learning_rate = 1e-2
-    config.decode.length_penalty = 1.0
     return config
