@@ -50,7 +50,8 @@ class Rig:
         self.step = build_objective(self.recipe, self.schedule, self.compute, references, self.layout, sharding)
 
     def _start(self, params: Any) -> TrainState:
-        return start_state(params, METRICS[self.values["train.objective"]], self.values["train.optimiser"] == "muon")
+        muon = self.values["train.optimiser"] == "muon"
+        return start_state(params, METRICS[self.values["train.objective"]], muon=muon)
 
     def params(self, may_end: bool = False) -> dict[str, np.ndarray]:
         """Unless captions `may_end`, each runs to `data.max_words`."""

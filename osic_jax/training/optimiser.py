@@ -40,7 +40,7 @@ def _groups(params: Mapping[str, Any], muon: bool) -> dict[str, dict[str, Any]]:
 
 
 def start_state(
-    params: Params, metrics: Sequence[str], muon: bool = False, stored: Mapping[str, Any] | None = None
+    params: Params, metrics: Sequence[str], *, muon: bool = False, stored: Mapping[str, Any] | None = None
 ) -> TrainState:
     """A state for `params`, with whichever of its `moments`, `counters` and `totals` are `stored`."""
     stored = stored or {}

@@ -45,7 +45,8 @@ class Phase:
         self._train_inputs, self._val_inputs = self._inputs(backbone if frozen else None)
         self.frozen: Params = layout.put_state(backbone) if frozen else {}
         muon = self._values["train.optimiser"] == "muon"
-        self.state: TrainState = layout.put_state(start_state(head if frozen else params, self.metrics, muon, stored))
+        state = start_state(head if frozen else params, self.metrics, muon=muon, stored=stored)
+        self.state: TrainState = layout.put_state(state)
         sharding = layout.for_state(self.state)
         self.step = build_objective(setup.recipe, setup.schedule, setup.compute, setup.captions, layout, sharding)
 

@@ -152,7 +152,7 @@ def xe_step(objective, params, parts=1, step=0):
         pack(CAPTIONS[[[0, 1], [1, 0], [7, 9], [13, 4]]], 6),
     )
     batch = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
-    return jax.device_get(objective.step(start_state(params, ["loss"], {"counters": {"step": step}}), *batch))
+    return jax.device_get(objective.step(start_state(params, ["loss"], stored={"counters": {"step": step}}), *batch))
 
 
 def test_accumulation_gives_the_update_of_the_whole_batch(blueprint, params):
