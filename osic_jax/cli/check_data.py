@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.config import data_options
-    from osic_jax.data.sources.dataset import open_dataset
+    from osic_jax.data.sources.dataset import open_dataset, with_extra_train
     from osic_jax.data.sources.survey import examine
 
     options = data_options(args.path, args.overrides)
-    report = examine(open_dataset(options), options)
+    report = examine(with_extra_train(open_dataset(options), options, download=False), options)
     if args.json:
         print(json.dumps(dataclasses.asdict(report), indent=1))
     else:

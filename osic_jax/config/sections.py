@@ -13,6 +13,7 @@ SHAPE, TEXT, FREE = Role.SHAPE, Role.TEXT, Role.FREE
 class DataOptions:
     # How the data is read may change on a resume, because what was read is compared instead.
     path: str = key("", "A folder, a captions file, `tfds:coco_captions` or `demo:shapes`", role=FREE)
+    extra_train: str = key("", "Further data sets, with commas between, whose training splits join that of `data.path`", role=FREE)
     images: str = key("", "The image folder, if it isn't found beside the captions", role=FREE)
     format: str = key("auto", "The layout, if detection is unsure, or a reader's `module:object`", role=FREE)
     options: Options = key((), "For a reader of your own", role=FREE)
@@ -29,6 +30,10 @@ class DataOptions:
     augment: bool = key(True, "Crop and relight images a little while the backbone trains")
     cache_features: bool = key(True, "Keep a frozen backbone's features on disk", role=FREE)
     workers: int = key(-1, "Loader processes; 0 uses threads, -1 chooses from the core count", between(-1, 1024), FREE)
+
+    @property
+    def extra_paths(self) -> list[str]:
+        return [path.strip() for path in self.extra_train.split(",") if path.strip()]
 
 
 @dataclass(frozen=True)

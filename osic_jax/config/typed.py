@@ -14,6 +14,7 @@ from osic_jax.config.values import KEYS, OPTIONS, Values, changed, flatten, key_
 from osic_jax.errors import OsicError
 
 _PATHS = ("data.path", "data.images", "data.tokenizer", "model.backbone.name", "train.init_from")
+_NAMED_DATA = ("tfds:", "demo:")
 _READING = (
     "data.path",
     "data.images",
@@ -39,6 +40,17 @@ def _filled(section: Any, tree: Mapping[str, Any]) -> Any:
         return _filled(getattr(section, name), value) if isinstance(value, dict) else value
 
     return dataclasses.replace(section, **{name: fill(name, value) for name, value in tree.items()})
+
+
+def _absolute_in_list(path: str) -> str:
+    if not os.path.exists(os.path.expanduser(path)):
+        return path
+    absolute = os.path.abspath(os.path.expanduser(path))
+    if "," in absolute:
+        raise OsicError(
+            f"data.extra_train has commas between its paths, so it can't name {absolute}. Give a link to it."
+        )
+    return absolute
 
 
 @dataclass(frozen=True)
@@ -98,20 +110,27 @@ class Config(Sections):
         paths = {name: Path(value).expanduser() for name, value in self.values.items() if name in _PATHS and value}
         if self.data.tokenizer in ("words", "subwords"):
             del paths["data.tokenizer"]
-        return self.updated({name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)})
+        absolute = {name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)}
+        absolute["data.extra_train"] = ",".join(map(_absolute_in_list, self.data.extra_paths))
+        return self.updated(absolute)
 
     def without_paths(self) -> Self:
         """An export gets shared, and the folders of the machine that trained it are nobody's business."""
         paths = {name: value for name, value in self.values.items() if name in _PATHS or name not in KEYS}
         names = {name: Path(path).name for name, path in paths.items() if os.path.isabs(str(path))}
+        extra = (Path(path).name if os.path.isabs(path) else path for path in self.data.extra_paths)
+        names["data.extra_train"] = ",".join(extra)
         needed = ("model.backbone.options.", "model.ddr.options.")
         return self.updated({k: v for k, v in names.items() if not k.startswith(needed)} | {"cluster.coordinator": ""})
 
     def without_data(self) -> Self:
         """For an export. What `without_paths` left of its data's folder might name an unrelated one here."""
-        if self.data.path.startswith(("tfds:", "demo:")):
-            return self
-        return self.of({name: value for name, value in self.values.items() if not name.startswith(_READING)})
+        values = self.values
+        if not all(path.startswith(_NAMED_DATA) for path in self.data.extra_paths):
+            del values["data.extra_train"]
+        if not self.data.path.startswith(_NAMED_DATA):
+            values = {name: value for name, value in values.items() if not name.startswith(_READING)}
+        return self.of(values)
 
     def check(self) -> None:
         data, model, cluster, scst = self.data, self.model, self.cluster, self.train.objective == "scst"

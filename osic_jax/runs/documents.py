@@ -18,7 +18,8 @@ from osic_jax.text.captions import tokenizer_from_json
 
 # Covers a whole run, export or sweep: checkpoints, logs and scores too.
 # Format 2 only adds to format 1: config keys, components, sub-words and a backbone's pixel statistics.
-FORMAT_VERSION = 2
+# Format 3 only adds to format 2: config keys, and the pictures that were trained on.
+FORMAT_VERSION = 3
 _MOST_BLOCKS = 1000
 
 Trust = bool | Collection[str]  # All of a stored model's code, or the components that the user has named.

@@ -6,7 +6,7 @@ import gc
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from osic_jax.config import DataOptions
@@ -80,6 +80,32 @@ def open_dataset(
         list(dict.fromkeys(contents.encodings)),
         [contents.record(entry) for entry in entries[:_FIRST]],
     )
+
+
+def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool = True) -> Dataset:
+    """Adds the training splits of `data.extra_train`. A data set without splits of its own is all added."""
+    for number, path in enumerate(options.extra_paths, 1):
+        try:
+            with _collector_paused():
+                contents = _read(DataOptions(path), download)
+        except OsicError as error:
+            raise OsicError(
+                f"Can't read {path}, of data.extra_train, where the layout is detected and no key applies:\n{error}"
+            ) from error
+        entries = splits.drop_overlap(contents.entries, contents.problems)
+        records = [contents.record(entry) for entry in entries if entry.split in ("", "train")]
+        if not records:
+            raise OsicError(f"{path}, of data.extra_train, has no train split.")
+        # By its place in the list and not by its path, so that a run resumes after the folder has moved.
+        records = [replace(record, id=f"extra_train[{number}]/{record.id}") for record in records]
+        note = f"data.extra_train adds {len(records):,} training images from {path}, read as {contents.format}."
+        dataset = replace(
+            dataset,
+            splits={"train": [], **dataset.splits} | {"train": dataset.splits.get("train", []) + records},
+            problems=dataset.problems + contents.problems,
+            notes=[*dataset.notes, *contents.notes, note],
+        )
+    return dataset
 
 
 @contextlib.contextmanager

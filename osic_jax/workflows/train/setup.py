@@ -9,7 +9,7 @@ from osic_jax.config.succession import as_begun, changes, inherit
 from osic_jax.console import say, warn
 from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.sources.check import usable
-from osic_jax.data.sources.dataset import open_dataset
+from osic_jax.data.sources.dataset import open_dataset, with_extra_train
 from osic_jax.data.sources.splits import image_marks
 from osic_jax.devices import Layout, choose_precision, describe_devices
 from osic_jax.errors import OsicError
@@ -148,11 +148,12 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
     for name in ("train", "val"):
         if name not in found.splits:
             raise OsicError(f"{config.data.path} has no {name} images. `check-data` shows what was found.")
+    joined = with_extra_train(found, config.data)
     if not known:
         backbone, pretrained = starting_backbone(config.model.backbone)
         # Before the images are checked, which takes long. The vocabulary is not known yet, and is small beside this.
         check_size(Recipe(config, backbone, Vocabulary()).try_out(), layout.memory() * layout.devices)
-    dataset = usable(found, config.data, ("train", "val"), known.data if stored and known else None)
+    dataset = usable(joined, config.data, ("train", "val"), known.data if stored and known else None)
     data = describe_data(dataset)
     if stored and known:
         _check_same_data(data, known, run)
