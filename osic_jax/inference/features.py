@@ -29,7 +29,7 @@ def cached_features(
 ) -> CachedFeatures | None:
     """The features of `images`, extracted on one device if they are new. None if they don't fit the disk."""
     weights = {name: np.asarray(value) for name, value in split_backbone(params)[0].items()}
-    identity = repr((weights_digest(weights), config.backbone, compute.dtype))
+    identity = repr((weights_digest(weights), config.backbone, compute.dtype, compute.bfloat16_products))
     blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
     on_device = jax.device_put(weights, jax.local_devices()[0])
     extract = extractor(blueprint)

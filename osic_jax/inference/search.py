@@ -41,7 +41,7 @@ def inference_compute(config: Config, device: Any) -> Compute:
     asked = config.decode.precision
     if asked == "auto" and device.platform != "cpu":
         asked = config.train.precision
-    return Compute(choose_precision(asked, device))
+    return Compute.on(device, choose_precision(asked, device))
 
 
 def decoding_problem(

@@ -16,6 +16,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from osic_jax.model.kernels.normalise import LayerNorm
+from osic_jax.model.kernels.products import bfloat16_product
 from osic_jax.model.layers import (
     MASKED,
     Compute,
@@ -123,7 +124,10 @@ class Decoder(nnx.Module):
     def _logits(self, x: Float[Array, "B Q D"]) -> Float[Array, "B Q V"]:
         dtype = self.compute.dtype
         rows = self.norm(x, dtype).reshape(-1, self.width)
-        logits = jnp.einsum("qd,vd->qv", rows, self.words[...].astype(dtype))
+        if self.compute.bfloat16_products:
+            logits = bfloat16_product(rows, self.words[...].T)
+        else:
+            logits = jnp.einsum("qd,vd->qv", rows, self.words[...].astype(dtype))
         return (logits.astype(jnp.float32) + self.word_bias[...]).reshape(*x.shape[:-1], -1)
 
     def _teacher_forced(

@@ -19,7 +19,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 from osic_jax.model.kernels import narrow
 from osic_jax.model.kernels.fused_attention import fused_attention
 from osic_jax.model.kernels.normalise import softmax
-from osic_jax.model.kernels.products import batched_product
+from osic_jax.model.kernels.products import batched_product, bfloat16_product
 
 
 class PartKey(NamedTuple):
@@ -40,6 +40,14 @@ class Compute:
     dtype: str = "float32"  # Of products and activations. Parameters, and the sums in norms and softmax, stay float32.
     remat: bool = False  # Recompute each backbone block in the backward pass.
     attention: str | None = None  # A fused kernel for the backbone: "cudnn", "pallas" or "xla".
+    bfloat16_products: bool = False  # For a CPU: the linear layers round their factors, and the rest stays float32.
+
+    @classmethod
+    def on(cls, device: Any, precision: str) -> "Compute":
+        """A CPU widens every 16-bit activation before it works on it, so there only the products gain."""
+        if device.platform == "cpu" and precision == "bfloat16":
+            return cls(bfloat16_products=True)
+        return cls(precision)
 
 
 class Linear(nnx.Linear):
@@ -48,12 +56,20 @@ class Linear(nnx.Linear):
         return super().__call__(x.reshape(-1, x.shape[-1])).reshape(*x.shape[:-1], -1)
 
 
+class BFloat16Linear(nnx.Linear):
+    def __call__(self, x: Float[Array, "... c"]) -> Float[Array, "... D"]:  # type: ignore[override]
+        y = bfloat16_product(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.kernel[...])
+        y = y.reshape(*x.shape[:-1], -1)
+        return y if self.bias is None else y + self.bias[...]
+
+
 # Jitted, so that building a model traces it once for each shape.
 _xavier = jax.jit(nnx.initializers.xavier_uniform(), static_argnums=(1, 2))
 
 
-def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> Linear:
-    return Linear(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=_xavier, rngs=rngs)
+def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> nnx.Linear:
+    layer = BFloat16Linear if compute.bfloat16_products else Linear
+    return layer(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=_xavier, rngs=rngs)
 
 
 def split(key: Key, count: int) -> Sequence[Key]:

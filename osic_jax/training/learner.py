@@ -25,10 +25,10 @@ from osic_jax.training.schedule import Schedule
 
 
 def choose_compute(precision: str, attention: str, layout: Layout) -> Compute:
-    dtype = choose_precision(precision, layout.device)
+    compute = Compute.on(layout.device, choose_precision(precision, layout.device))
     # A kernel is first tried on one device, which says nothing of how it would be partitioned.
-    fused = attention in ("cudnn", "pallas") and dtype != "float32" and layout.devices == 1
-    return Compute(dtype, attention=attention if fused else None)
+    fused = attention in ("cudnn", "pallas") and compute.dtype != "float32" and layout.devices == 1
+    return dataclasses.replace(compute, attention=attention if fused else None)
 
 
 class Learner:

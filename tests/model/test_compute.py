@@ -13,6 +13,7 @@ from osic_jax.inference.search import inference_compute
 from osic_jax.model import layers
 from osic_jax.model.kernels import fused_attention, narrow
 from osic_jax.model.kernels.products import batched_product
+from osic_jax.model.kernels.products import bfloat16_product
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
 from osic_jax.training.learner import choose_compute
@@ -117,3 +118,14 @@ def test_the_16_bit_norm_and_softmax_have_the_values_and_gradients_of_jaxs(dtype
             assert np.linalg.norm(np.float32(found) - expected) < 2 * float(
                 jax.numpy.finfo(dtype).eps
             ) * np.linalg.norm(expected)
+
+
+def test_on_a_cpu_bfloat16_rounds_the_factors_of_a_product_and_nothing_else():
+    assert Compute.on(SimpleNamespace(platform="cpu"), "bfloat16") == Compute("float32", bfloat16_products=True)
+    rng = np.random.default_rng(0)
+    left, right, cotangent = (rng.normal(size=shape).astype(np.float32) for shape in ((5, 64), (64, 3), (5, 3)))
+    product, pull_back = jax.vjp(bfloat16_product, left, right)
+    found = (product, *pull_back(cotangent))
+    left, right, cotangent = (np.float64(x.astype(jax.numpy.bfloat16)) for x in (left, right, cotangent))
+    for ours, expected in zip(found, (left @ right, cotangent @ right.T, left.T @ cotangent), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5)
