@@ -113,10 +113,14 @@ def test_data_prepared_as_tfrecord(data_dir, tmp_path):
         opened(tmp_path)
 
 
+def fetched(folder):
+    return open_dataset(DataOptions(f"tfds:coco_captions:{folder}"), download=True)
+
+
 def test_without_the_extra_the_message_names_it_and_the_size(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "_can_prepare", lambda: False)
     with pytest.raises(OsicError, match=r"37\.6 GiB.*\[tfds\]"):
-        opened(f"tfds:coco_captions:{tmp_path}")
+        fetched(tmp_path)
 
 
 @pytest.fixture
@@ -135,16 +139,16 @@ def test_the_size_is_said_before_the_download_starts(data_dir, tmp_path, downloa
         (tmp_path / "coco_captions").symlink_to(data_dir / "coco_captions")
 
     download.side_effect = arrive
-    assert_is_the_data(opened(f"tfds:coco_captions:{tmp_path}"))
+    assert_is_the_data(fetched(tmp_path))
 
 
 def test_nothing_is_fetched_without_leave_or_room(tmp_path, download, monkeypatch):
     with pytest.raises(OsicError, match="downloads nothing"):
-        open_dataset(DataOptions(f"tfds:coco_captions:{tmp_path}"), download=False)
+        opened(f"tfds:coco_captions:{tmp_path}")
     assert not any(tmp_path.iterdir())
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=60 * 2**30))
     with pytest.raises(OsicError, match=r"needs 94 GiB.*60 GiB free"):
-        opened(f"tfds:coco_captions:{tmp_path}")
+        fetched(tmp_path)
     download.assert_not_called()
 
 
@@ -153,7 +157,7 @@ def test_a_second_process_waits_for_the_first_to_prepare(data_dir, tmp_path, dow
     monkeypatch.setattr("osic_jax.locks.say", lambda message: waiting.set())
     with ThreadPoolExecutor() as pool:
         with locked(tmp_path / ".coco_captions.lock", ""):
-            second = pool.submit(opened, f"tfds:coco_captions:{tmp_path}")
+            second = pool.submit(fetched, tmp_path)
             assert waiting.wait(60)
             (tmp_path / "coco_captions").symlink_to(data_dir / "coco_captions")
         assert_is_the_data(second.result())

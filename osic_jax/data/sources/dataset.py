@@ -51,7 +51,7 @@ def open_dataset(
     options: DataOptions,
     stored_split: Mapping[str, Sequence[int | str]] | None = None,
     *,
-    download: bool = True,
+    download: bool = False,
     inherited: bool = False,
     marks: Mapping[str, str] | None = None,
 ) -> Dataset:
@@ -82,7 +82,7 @@ def open_dataset(
     )
 
 
-def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool = True) -> Dataset:
+def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool = False) -> Dataset:
     """Adds the training splits of `data.extra_train`. A data set without splits of its own is all added."""
     for number, path in enumerate(options.extra_paths, 1):
         try:

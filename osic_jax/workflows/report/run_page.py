@@ -43,10 +43,9 @@ def _curves(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def stored_data(run: RunFolder, overrides: Mapping[str, Any], trust: Trust) -> Dataset:
-    """A report is no reason to download anything."""
     config = run.config().for_use(overrides)
     require_trust_in_reader(config, overrides, trust, run.path)
-    return open_dataset(config.data, run.stored_split(), download=False)
+    return open_dataset(config.data, run.stored_split())
 
 
 def _examples(

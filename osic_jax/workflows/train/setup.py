@@ -141,14 +141,15 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
 
     # Inheriting the split keeps the source's validation images out of training.
     if source and source.run:
-        found = open_dataset(config.data, source.stored_split(), inherited=True, marks=source.run.stored_marks())
+        marks = source.run.stored_marks()
+        found = open_dataset(config.data, source.stored_split(), download=True, inherited=True, marks=marks)
     else:
-        found = open_dataset(config.data, run.stored_split() if stored else None)
+        found = open_dataset(config.data, run.stored_split() if stored else None, download=True)
     say(f"Reading {', '.join(map(str, found.files[:3])) or config.data.path} as {found.format}.")
     for name in ("train", "val"):
         if name not in found.splits:
             raise OsicError(f"{config.data.path} has no {name} images. `check-data` shows what was found.")
-    joined = with_extra_train(found, config.data)
+    joined = with_extra_train(found, config.data, download=True)
     if not known:
         backbone, pretrained = starting_backbone(config.model.backbone)
         # Before the images are checked, which takes long. The vocabulary is not known yet, and is small beside this.

@@ -52,14 +52,18 @@ def find_prepared(folder: Path) -> Path | None:
 
 
 def resolve(spec: str, download: bool) -> Path:
-    """The folder that `tfds:coco_captions[:DATA_DIR]` stands for, downloaded and prepared if need be."""
+    """The folder that `tfds:coco_captions[:DATA_DIR]` stands for, prepared first if it is absent and we may `download`."""
     name, _, given = spec.removeprefix(PREFIX).partition(":")
     if name != _NAME:
         raise OsicError(f"{spec}: the one set read from tensorflow-datasets is {PREFIX}{_NAME}[:DATA_DIR].")
     data_dir = Path(given or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     if not find_prepared(data_dir):
         if not download:
-            raise OsicError(f"{_NAME} is not in {data_dir}, and this command downloads nothing.\n{_INSTEAD}")
+            raise OsicError(
+                f"{_NAME} is not in {data_dir}, and this command downloads nothing. Only training fetches its "
+                f"{_DOWNLOAD}: train with --config.data.path={spec} first.\n"
+                "If you have COCO already, give its folder in place of that path."
+            )
         _prepare(data_dir)
     folder = find_prepared(data_dir)
     if folder is None:
