@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +14,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
+from osic_jax.data.colours import BRIGHTENED, brightened, is_deep_colour, to_bytes, to_rgb
+from osic_jax.data.jpeg import check_jpeg
 from osic_jax.data.records import MOST_IMAGE_BYTES, ImageBytes, ImageFile, ImageSource, check_size
 from osic_jax.data.sources.folders import JPEG_START, has_image_suffix, is_image, walk
 from osic_jax.errors import OsicError
@@ -19,11 +23,12 @@ from osic_jax.errors import OsicError
 if TYPE_CHECKING:  # An ONNX export takes this module along, and has no jaxtyping.
     from jaxtyping import UInt8
 
-# Raise it whenever `load_image` gives other pixels for the same file: cached features are keyed on it.
-PREPROCESSING_VERSION = 1
+# Raise it whenever `load_image` gives other pixels for the same file, or refuses it. Caches are keyed on it.
+PREPROCESSING_VERSION = 2
 
 MAX_PIXELS = 89_000_000  # Just under the size at which Pillow suspects a decompression bomb.
 MAX_JPEG_PIXELS = 250_000_000  # A JPEG is decoded at as little as 1/64 of this, and phones write 200 million.
+_LARGE_PIXELS = 16_000_000
 _MOST_PIXELS_A_BYTE = 1024  # A JPEG spends at least one bit on each block of 64.
 
 # Not all that Pillow knows: for some formats it would run another program on the file.
@@ -39,6 +44,7 @@ _UPRIGHT = {
 }
 # A file has one position, and a PIL image reads its file late, so threads that are given the same one take turns.
 _LOCKS = [threading.Lock() for _ in range(61)]
+_LARGE_PICTURE = threading.Lock()
 
 
 class UnreadableImage(OsicError):
@@ -53,55 +59,74 @@ class UnreadableImage(OsicError):
 Picture = ImageSource | str | os.PathLike | bytes | BinaryIO | Image.Image | np.ndarray
 
 
-def load_image(image: Picture, size: int) -> "UInt8[np.ndarray, 'size size 3']":
-    """The whole picture in RGB, upright, squashed to a square. Transparent parts turn white."""
-    return load_at_sizes(image, [size])[0]
+def load_image(image: Picture, size: int, resize_filter: str = "bicubic") -> "UInt8[np.ndarray, 'size size 3']":
+    """The whole picture in RGB, upright, squashed to a square with Pillow's filter of that name."""
+    return load_at_sizes(image, [(size, resize_filter)])[0]
 
 
-def load_at_sizes(image: Picture, sizes: Sequence[int]) -> "list[UInt8[np.ndarray, 'S S 3']]":
-    """As `load_image` for each size. The picture is read once, since a stream can't be read again."""
+def load_at_sizes(image: Picture, sizes: Sequence[tuple[int, str]]) -> "list[UInt8[np.ndarray, 'S S 3']]":
+    """As `load_image` for each size and filter. The picture is read once, since a stream can't be read again."""
     source, name = _named(image)
     lock = _LOCKS[id(source) % len(_LOCKS)]
     try:
         if isinstance(source, Image.Image):
             with lock:
-                return [_squashed(source, size) for size in sizes]
+                file = getattr(source, "fp", None)  # Until it is loaded.
+                picture = _visible(source, _rest_of(file) if file and source.format in ("JPEG", "MPO") else None)[0]
+                return [_squashed(picture, *each) for each in sizes]
         if hasattr(source, "__array__"):
-            return [_squashed(_from_array(np.asarray(source)), size) for size in sizes]
+            picture = _visible(_from_array(np.asarray(source)))[0]
+            return [_squashed(picture, *each) for each in sizes]
         if hasattr(source, "stamp"):
             data = source.read()
         else:
             with lock:
                 data = _rest_of(source)
-        decoded = {size: _decoded(data, size) for size in set(sizes)}
-        return [decoded[size] for size in sizes]
+        decoded = {each: _decoded(data, *each) for each in set(sizes)}
+        return [decoded[each] for each in sizes]
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
         raise UnreadableImage(name, describe_failure(error)) from error
 
 
-def _decoded(data: bytes, size: int) -> "UInt8[np.ndarray, 'size size 3']":
+def try_decoding(data: bytes) -> str:
+    """Raises where `load_image` would, for less work. Gives the remark of `colours` on the picture, if there is one."""
+    with _opened(data, 1) as picture:
+        return _visible(picture, data)[1]
+
+
+def _decoded(data: bytes, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
+    # Twice the target leaves the filter enough pixels to hide a JPEG's cruder scaling.
+    with _opened(data, 2 * size) as picture:
+        return _squashed(_visible(picture, data)[0], size, resize_filter)
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, least_side: int) -> Iterator[Image.Image]:
+    """Large pictures are decoded one at a time, so that memory doesn't grow with the number of threads."""
     picture = open_encoded(data)
-    # Twice the target leaves the bicubic filter enough pixels to hide the cruder scaling.
-    picture.draft(None, (2 * size, 2 * size))
-    return _squashed(picture, size)
+    full_size = picture.size
+    picture.draft(None, (least_side, least_side))
+    held = math.prod(full_size if picture.info.get("progressive") else picture.size)
+    with _LARGE_PICTURE if held > _LARGE_PIXELS else contextlib.nullcontext(), contextlib.closing(picture):
+        yield picture
 
 
-def _squashed(picture: Image.Image, size: int) -> "UInt8[np.ndarray, 'size size 3']":
+def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Image, str]:
+    """Upright and in RGB, with a remark or none. `data` is the file of a picture that is not loaded yet."""
+    is_deep = is_deep_colour(picture)
     picture.load()
     turn = _turn_upright(picture)
-    picture = _to_rgb(picture)
+    if data and data.startswith(JPEG_START):
+        check_jpeg(data, bool(picture.info.get("progressive")), picture.mode == "CMYK")
+    brighter = brightened(picture, open_encoded(data)) if data and is_deep else None
+    picture, remark = to_rgb(brighter or picture)
     if turn is not None:
         picture = picture.transpose(turn)
-    return np.array(picture.resize((size, size), Image.Resampling.BICUBIC))
+    return picture, BRIGHTENED if brighter else remark
 
 
-def try_decoding(data: bytes) -> None:
-    """Raises where `load_image` would, for less work."""
-    picture = open_encoded(data)
-    picture.draft(None, (1, 1))
-    picture.load()
-    if picture.mode not in ("RGB", "RGBA", "L"):
-        _to_rgb(picture)
+def _squashed(picture: Image.Image, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
+    return np.array(picture.resize((size, size), Image.Resampling[resize_filter.upper()]))
 
 
 def _named(image: Any) -> tuple[Any, str]:
@@ -202,30 +227,6 @@ def _turn_upright(picture: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
-        values = np.nan_to_num(np.asarray(picture), posinf=0, neginf=0)
-        return Image.fromarray(_to_bytes(values)).convert("RGB")
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
-
-
-def _to_bytes(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.uint8:
-        return values
-    top = float(values.max())
-    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        white = 65535.0
-    elif values.dtype.kind in "bf" and top <= 1:
-        white = 1.0
-    else:
-        white = 255.0 if top <= 255 else max(top, 65535.0)
-    return np.rint(np.clip(values.astype(np.float32) * (255 / white), 0, 255)).astype(np.uint8)
-
-
 def _from_array(array: np.ndarray) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
@@ -233,4 +234,4 @@ def _from_array(array: np.ndarray) -> Image.Image:
         raise ValueError(f"its shape is {array.shape}; pass height x width, with 1, 3 or 4 channels last")
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all() or array.min() < 0:
         raise ValueError("its values are not pixels; pass integers from 0 to 255, or floats from 0 to 1")
-    return Image.fromarray(_to_bytes(array))
+    return Image.fromarray(to_bytes(array))

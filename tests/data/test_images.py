@@ -10,7 +10,7 @@ import pytest
 from data_builders import picture, write
 from PIL import Image, ImageOps, JpegImagePlugin
 
-from osic_jax.data.images import find_images, load_image
+from osic_jax.data.images import find_images, load_image, try_decoding
 from osic_jax.errors import OsicError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
@@ -162,3 +162,105 @@ def test_reading_data_imports_nothing_heavy():
     code = "import sys, osic_jax.data.sources.check, osic_jax.data.sources.dataset; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"jax", "grain", "tensorflow_datasets", "pyarrow", "pillow_heif"} & set(modules.split())
+
+
+def encoded(image, format, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def photograph(mode="RGB", **options):
+    noise = np.random.default_rng(0).integers(0, 256, (60, 80, 3), np.uint8)
+    return encoded(Image.fromarray(noise).resize((320, 240)).convert(mode), "JPEG", quality=90, **options)
+
+
+END = b"\xff\xd9"
+SCAN = b"\x00\x3f\x00"  # The end of a baseline scan's header.
+# Each is sound. libjpeg warns of those from "version" on.
+SOUND_JPEGS = {
+    "plain": photograph(),
+    "grey": photograph("L"),
+    "cmyk": photograph("CMYK"),
+    "progressive": photograph(progressive=True),
+    "restarts": photograph(restart_marker_rows=1),
+    "thumbnail": photograph(comment=picture(0)),
+    "version": photograph().replace(b"JFIF\0\1", b"JFIF\0\3", 1),
+    "gap in the header": photograph().replace(b"\xff\xdb", b"\0\0\0\xff\xdb", 1),
+    "zeros in the scan's header": photograph().replace(SCAN, bytes(3), 1),
+    "spare bytes": photograph()[:-2] + bytes(range(40)) + END,
+    "padded": photograph()[:-2] + bytes(9000) + END,
+}
+
+
+@pytest.mark.parametrize("kind", SOUND_JPEGS)
+def test_a_sound_jpeg_has_pillows_pixels_and_is_refused_once_most_of_it_is_gone(kind):
+    data = SOUND_JPEGS[kind]
+    expected = Image.open(io.BytesIO(data)).convert("RGB").resize((224, 224), Image.Resampling.BICUBIC)
+    np.testing.assert_array_equal(load_image(data, 224), expected)
+    assert try_decoding(data + b"a trailer") == ""
+
+    cut = data[: len(data) // 10] + END
+    for image in (cut, Image.open(io.BytesIO(cut))):
+        with pytest.raises(OsicError, match=r"damaged \(Corrupt JPEG data"):
+            load_image(image, 224)
+    with pytest.raises(ValueError, match="damaged"):
+        try_decoding(cut)
+
+
+@pytest.mark.parametrize("kept_at_end", [2, 2000])
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_jpeg_that_was_overwritten_with_zeros_is_refused(kept_at_end, optimize):
+    data = bytearray(photograph(optimize=optimize))
+    data[3000:-kept_at_end] = bytes(len(data) - 3000 - kept_at_end)
+    with pytest.raises(OsicError, match="damaged"):
+        load_image(data, 224)
+
+
+def deep_png(values):
+    """Pillow writes no 16-bit colour."""
+    colour_type = {1: 0, 2: 4, 3: 2, 4: 6}[values.shape[2]]
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, colour_type, 0, 0, 0)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(rows), b"IEND")
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_a_16_bit_file_is_as_bright_whatever_depth_it_uses(bits, channels):
+    values = np.rint(NOISE[..., :channels] / 255 * (2**bits - 1)).astype(np.uint16)
+    expected = np.broadcast_to(NOISE[..., :channels], NOISE.shape)
+    data = deep_png(np.dstack([values, np.full((16, 16), 65535)]) if channels == 4 else values)
+    for image in (data, values):
+        assert np.abs(load_image(image, 16).astype(int) - expected).max() <= (bits == 16)
+    assert ("16-bit" in try_decoding(data)) == (bits < 16)
+
+
+def test_a_dark_picture_that_was_widened_to_16_bits_stays_dark():
+    dark = NOISE // 20
+    np.testing.assert_array_equal(load_image(deep_png(dark.astype(np.uint16) * 257), 16), dark)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize(
+    ("left", "right", "core", "ground"),
+    [
+        ("white", "white", "white", 0),
+        ("white", "red", "red", 0),
+        ("white", "black", "black", 128),
+        ("black", "black", "white", 255),
+        ("red", "blue", "blue", 255),
+    ],
+)
+def test_a_drawing_is_laid_on_a_ground_that_shows_its_outline(left, right, core, ground, mode):
+    icon = Image.new("RGBA", (32, 32))
+    icon.paste(left, (4, 4, 16, 28))
+    icon.paste(right, (16, 4, 28, 28))
+    icon.paste(core, (6, 6, 26, 26))
+    data = encoded(icon.convert(mode), "PNG")
+    loaded = load_image(data, 32)
+    assert (loaded[0] == ground).all()
+    np.testing.assert_array_equal(loaded[4:28, 4:28], icon.convert(mode).convert("RGB").crop((4, 4, 28, 28)))
+    assert ("transparent" in try_decoding(data)) == (ground != 255)

@@ -109,7 +109,7 @@ def assert_prints_as_osic_caption(model, folder, pictures, capsys):
 
 def test_the_papers_model_prints_what_osic_caption_prints(swin, pictures, capsys):
     assert_prints_as_osic_caption(*swin, pictures, capsys)
-    assert (swin[1] / "requirements.txt").read_text().count("\n") == 3
+    assert (swin[1] / "requirements.txt").read_text().count("\n") == 4
 
 
 def test_so_does_a_frozen_vit_with_subwords_in_float16(vit, pictures, tmp_path, capsys, monkeypatch):

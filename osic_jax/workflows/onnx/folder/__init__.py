@@ -9,7 +9,7 @@ _HERE, _PACKAGE = Path(__file__).parent, Path(__file__).parents[3]
 _LIBRARY = "osic_lib"  # Another name, so that neither hides the other.
 # These may import only each other, `console.warn`, and what the folder's requirements.txt names.
 _MODULES = (
-    *("errors", "escapes", "data/images", "data/records", "data/sources/folders"),
+    *("errors", "escapes", "data/colours", "data/images", "data/jpeg", "data/records", "data/sources/folders"),
     *("text/captions", "text/scoring", "text/scripts", "text/sentences", "text/subwords"),
     *("text/tokens", "text/words"),
 )
@@ -22,5 +22,7 @@ def write_code(folder: Path, subwords: bool) -> None:
         text = source.read_text(encoding="utf-8")
         write_text(folder / name, re.sub(r"(?m)^( *from) osic_jax\b", rf"\1 {_LIBRARY}", text))
     write_text(folder / _LIBRARY / "__init__.py", '"""What caption.py needs for pictures and text."""\n')
-    needs = ["numpy>=2.0", "onnxruntime>=1.20", "pillow>=11", *(["tokenizers>=0.22,<1"] if subwords else [])]
+    needs = ["numpy>=2.0", "onnxruntime>=1.20", "pillow>=11", "simplejpeg>=1.9"]
+    if subwords:
+        needs.append("tokenizers>=0.22,<1")
     write_text(folder / "requirements.txt", "".join(f"{need}\n" for need in needs))
