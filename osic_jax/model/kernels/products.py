@@ -1,13 +1,17 @@
 """Matrix products in the forms for which XLA's CPU backend has fast kernels.
 
-It has one for a batched product only if the left factor is not transposed, and a plain gradient has one that is.
-So there the smaller factor is transposed into an array of its own.
+Those kernels take no transposed factor, and a plain gradient has one. So a barrier makes the transpose an array of
+its own.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float
+
+_STRIP = 32  # Columns: one cache line of bfloat16.
 
 
 @jax.custom_vjp
@@ -30,7 +34,15 @@ batched_product.defvjp(lambda left, right: (left @ right, (left, right)), _backw
 
 
 def _rounded(x: Array) -> Array:
-    return optimization_barrier(x.astype(jnp.bfloat16))
+    """In rows. A vector has only one layout, so XLA can't leave a transposed matrix in columns."""
+    return optimization_barrier(x.astype(jnp.bfloat16).ravel()).reshape(x.shape)
+
+
+def _transposed(x: Float[Array, "M K"]) -> Float[Array, "K M"]:
+    """By way of narrow strips, which fit the cache. On a wide matrix that is several times as fast."""
+    rows, columns = x.shape
+    strips = _rounded(x.reshape(rows, -1, math.gcd(columns, _STRIP)).swapaxes(0, 1))
+    return _rounded(strips.mT).reshape(columns, rows)
 
 
 def _product_in_float32(left: Array, right: Array) -> Array:
@@ -51,7 +63,7 @@ def _bfloat16_forward(left: Array, right: Array) -> tuple[Array, tuple[Array, Ar
 def _bfloat16_backward(factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     left, right = factors
     gradient = _rounded(gradient)
-    return _product_in_float32(gradient, right.T), _product_in_float32(optimization_barrier(left.T), gradient)
+    return _product_in_float32(gradient, _transposed(right)), _product_in_float32(_transposed(left), gradient)
 
 
 bfloat16_product.defvjp(_bfloat16_forward, _bfloat16_backward)
