@@ -37,9 +37,12 @@ class ChannelRefiner(nnx.Module):
         self.qkv = linear(width, 3 * width, _FLOAT32, rngs)
         self.norm = LayerNorm(width, first_scale=_FIRST_GAIN)
 
-    def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
+    def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key, kept: float = 1.0) -> Float[Array, "B T D"]:
+        """A score sums over the tokens. Where only a share of them is `kept`, it is scaled up to stand for all."""
         query, keys, values = jnp.split(self.qkv(x), 3, axis=-1)
-        scores = batched_product(query.mT * x.shape[1 if self.scale == "tokens" else 2] ** -0.5, keys)
+        _, tokens, width = x.shape
+        length = tokens / kept if self.scale == "tokens" else width
+        scores = batched_product(query.mT * (length**-0.5 / kept), keys)
         mixed = batched_product(softmax(scores), values.mT).mT
         return x + dropout(self.norm(mixed), rate, key)
 
@@ -67,17 +70,18 @@ class DDR(nnx.Module):
         self.mlp_norm = LayerNorm(width)
         self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
 
-    def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
+    def __call__(self, x: Float[Array, "B T D"], key: Key = None, kept: float = 1.0) -> Float[Array, "B T D"]:
+        """`kept` is the share of the image's tokens that patch dropout has left in `x`."""
         first, second, third = split(key, 3)
         match self.mode:
             case "spatial":
                 x = self.spatial(x, self.rate, first)
             case "channel":
-                x = self.channel(x, self.rate, second)
+                x = self.channel(x, self.rate, second, kept)
             case "parallel":  # Equation 4.
-                x = self.spatial(x, self.rate, first) + self.channel(x, self.rate, second)
+                x = self.spatial(x, self.rate, first) + self.channel(x, self.rate, second, kept)
             case "cascade":  # Equation 5.
-                x = self.channel(self.spatial(x, self.rate, first), self.rate, second)
+                x = self.channel(self.spatial(x, self.rate, first), self.rate, second, kept)
             case _:
                 raise ValueError(f"unknown DDR mode {self.mode!r}")
         return x + dropout(self.mlp(self.mlp_norm(x)), self.rate, third)

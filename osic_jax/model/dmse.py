@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from osic_jax.model.kernels.normalise import LayerNorm
 from osic_jax.model.layers import Compute, average_pool, fold, linear
@@ -14,9 +14,12 @@ _REDUCTION = 16
 # At equal gains the last sight, which holds most of the meaning, would start as a quarter of the signal.
 _EARLY_SIGHTS_FIRST_GAIN = 0.1
 
+Patches = Int[Array, "B K"] | None  # The places in the last grid that patch dropout keeps. None is all.
 
-def _tokens(grid: Float[Array, "B h h c"]) -> Float[Array, "B T c"]:
-    return grid.reshape(grid.shape[0], -1, grid.shape[-1])
+
+def patch_tokens(grid: Float[Array, "B ... c"], patches: Patches = None) -> Float[Array, "B T c"]:
+    tokens = grid.reshape(grid.shape[0], -1, grid.shape[-1])
+    return tokens if patches is None else jnp.take_along_axis(tokens, patches[..., None], axis=1)
 
 
 class DMSE(nnx.Module):
@@ -46,21 +49,23 @@ class DMSE(nnx.Module):
         self.norm = LayerNorm(joined)
         self.out = linear(joined, width, compute, rngs)
 
-    def join(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T 4*D"]:
+    def join(self, sights: Sequence[Float[Array, "B h h c"]], patches: Patches = None) -> Float[Array, "B T 4*D"]:
         """The paper's M."""
         embedded = []
         for x, embed, norm in zip(sights, self.embeds, self.embed_norms, strict=True):
-            x = fold(x, x.shape[1] // self.grid) if self.merge == "patch" else average_pool(x, self.grid)
-            embedded.append(norm(embed(_tokens(x))))
+            side = x.shape[1]
+            if side > self.grid:
+                x = fold(x, side // self.grid) if self.merge == "patch" else average_pool(x, self.grid)
+            embedded.append(norm(embed(patch_tokens(x, patches))))
         return jnp.concatenate(embedded, axis=-1)
 
     def salience(self, m: Float[Array, "B T 4*D"]) -> Float[Array, "B 1 4*D"]:
         """Equation 1."""
         return jax.nn.sigmoid(self.excite(jax.nn.relu(self.squeeze(m.mean(1, keepdims=True)))))
 
-    def __call__(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T D"]:
+    def __call__(self, sights: Sequence[Float[Array, "B h h c"]], patches: Patches = None) -> Float[Array, "B T D"]:
         """Equation 2, then a projection to the model's width."""
-        m = self.join(sights)
+        m = self.join(sights, patches)
         return self.out(self.norm(m * self.salience(m)) + m).astype(jnp.float32)
 
 
@@ -70,5 +75,5 @@ class LastSight(nnx.Module):
     def __init__(self, channels: int, width: int, compute: Compute, *, rngs: nnx.Rngs) -> None:
         self.out = linear(channels, width, compute, rngs)
 
-    def __call__(self, sights: Sequence[Float[Array, "B h h c"]]) -> Float[Array, "B T D"]:
-        return self.out(_tokens(sights[-1])).astype(jnp.float32)
+    def __call__(self, sights: Sequence[Float[Array, "B h h c"]], patches: Patches = None) -> Float[Array, "B T D"]:
+        return self.out(patch_tokens(sights[-1], patches)).astype(jnp.float32)

@@ -5,19 +5,18 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, UInt8
 
 from osic_jax.config.components import Component, Options, is_code
 from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.ddr import DDR
 from osic_jax.model.decoder import Decoder, KeysValues
-from osic_jax.model.dmse import DMSE, LastSight
+from osic_jax.model.dmse import DMSE, LastSight, Patches, patch_tokens
 from osic_jax.model.guest import Guest
 from osic_jax.model.kernels.normalise import LayerNorm
 from osic_jax.model.layers import Compute, Key, average_pool, dropout, split
 
 Sights = Sequence[Float[Array, "B h h c"]]
-Cells = Int[Array, "B K"] | None  # The places in the last grid that the decoder is shown. None is all.
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,6 @@ class OSICConfig:
 class OwnRefiner(Guest):
     def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
         return self.call(x, key, x.shape)
-
-
-def _at(cells: Cells, x: Float[Array, "B ... c"]) -> Float[Array, "B ... c"]:
-    return x if cells is None else jnp.take_along_axis(x.reshape(len(x), -1, x.shape[-1]), cells[..., None], axis=1)
 
 
 def _refiner(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DDR | OwnRefiner:
@@ -95,20 +90,21 @@ class OSIC(nnx.Module):
         ]
 
     def encode(
-        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, cells: Cells = None
+        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, patches: Patches = None
     ) -> Float[Array, "B T D"]:
         """The decoder's memory, from images or from their `features`."""
         backbone_key, embedding_key, *keys = split(key, 2 + len(self.refiners))
         sights = inputs if isinstance(inputs, Sequence) else self.sights(inputs, backbone_key)
-        if not (self.config.dmse or self.refiners):  # No cell reads another, so the hidden ones need no work.
-            sights, cells = [_at(cells, sights[-1])], None
-        if isinstance(inputs, Sequence):
-            sights = [sight.astype(jnp.float32) for sight in sights]
-        x = dropout(self.embedding(sights), self.config.dropout, embedding_key)
+        # A user's refiner may count on the whole grid, so there the patches are dropped last.
+        early, late = (None, patches) if is_code(self.config.ddr_mode) else (patches, None)
+        x = dropout(self.embedding(sights, early), self.config.dropout, embedding_key)
+        kept = () if early is None else (early.shape[1] / sights[-1].shape[1] ** 2,)
         for refiner, refiner_key in zip(self.refiners, keys, strict=True):
-            x = refiner(x, refiner_key)
-        return self.memory_norm(_at(cells, x))
+            x = refiner(x, refiner_key, *kept)
+        return self.memory_norm(patch_tokens(x, late))
 
-    def read(self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, cells: Cells = None) -> list[KeysValues]:
+    def read(
+        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, cells: Patches = None
+    ) -> list[KeysValues]:
         """All the work that is done once an image, however many captions follow."""
         return self.decoder.read(self.encode(inputs, key, cells))

@@ -239,12 +239,20 @@ def test_cells_are_drawn_evenly_without_repeats_and_anew_at_each_step(params):
     assert drawn(0, 0) is None and drawn(4, 0) is None
 
 
-@pytest.mark.parametrize("refiners", [0, 1])
-def test_the_cells_that_are_shown_are_those_of_the_whole_memory(random_params, refiners):
-    blueprint = recipe_with({"model.ddr.layers": refiners}).blueprint()
+def test_the_patches_that_are_kept_are_those_of_the_whole_memory(blueprint, params):
+    model = blueprint.bind(params)
+    kept = model.encode([SIGHT], patches=np.array([[3, 1]]))
+    np.testing.assert_allclose(kept, model.encode([SIGHT])[:, [3, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", ["tokens", "width"])
+def test_dmse_and_ddr_treat_a_fair_sample_of_the_patches_as_they_treat_all(random_params, scale):
+    """The grid's second row repeats its first, so the first row alone is a fair sample."""
+    options = {"model.dmse.enabled": True, "model.ddr.layers": 1, "model.ddr.channel_scale": scale}
+    blueprint = recipe_with(options).blueprint()
     model = blueprint.bind(random_params(blueprint))
-    shown = model.encode([SIGHT], cells=np.array([[3, 1]]))
-    np.testing.assert_allclose(shown, model.encode([SIGHT])[:, [3, 1]], atol=1e-6)
+    sights = list(np.random.default_rng(0).normal(size=(4, 1, 1, 2, 4)).repeat(2, axis=2))
+    np.testing.assert_allclose(model.encode(sights, patches=np.array([[0, 1]])), model.encode(sights)[:, :2], atol=1e-3)
 
 
 @pytest.mark.parametrize("objective", ["xe", "scst"])
