@@ -20,11 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.config import data_options
+    from osic_jax.data.records import SPLITS
+    from osic_jax.data.sources.check import identified
     from osic_jax.data.sources.dataset import open_dataset, with_extra_train
     from osic_jax.data.sources.survey import examine
 
     options = data_options(args.path, args.overrides)
-    report = examine(with_extra_train(open_dataset(options), options, download=False), options)
+    dataset = with_extra_train(open_dataset(options, thorough=True), options)
+    report = examine(identified(dataset, options, SPLITS, thorough=True), options)
     if args.json:
         print(json.dumps(dataclasses.asdict(report), indent=1))
     else:

@@ -53,6 +53,7 @@ def opened(args: argparse.Namespace, overrides: dict[str, Any]) -> list["Trained
 def opened_as_one(args: argparse.Namespace) -> "TrainedModel":
     """For a command that has `--average`."""
     from osic_jax.runs.average import average
+    from osic_jax.runs.recovery import with_recovered_record
 
     several = isinstance(args.model, list) and len(args.model) > 1
     if several and not args.average:
@@ -62,7 +63,7 @@ def opened_as_one(args: argparse.Namespace) -> "TrainedModel":
         )
     if args.average and not several:
         raise OsicError("--average needs --model two or more times.")
-    models = opened(args, {})
+    models = [with_recovered_record(model) for model in opened(args, {})]
     return average(models) if several else models[0]
 
 

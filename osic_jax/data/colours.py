@@ -76,22 +76,26 @@ def is_deep_colour(unloaded: Image.Image) -> bool:
 
 
 def brightened(high_bytes: Image.Image, unloaded: Any) -> Image.Image | None:
-    """A 16-bit colour picture at the depth that it uses, or None if that is all 16. `unloaded` is the same file.
-
-    Pillow keeps each value's high byte. Told that the bytes are in the other order, it gives the low one.
-    """
+    """A 16-bit colour picture at the depth that it uses, or None if that is all 16. `unloaded` is the same file."""
     if np.asarray(high_bytes)[..., :3].max() > _WHITES[-1] >> 8:
         return None
     values = np.asarray(high_bytes)[..., :3].astype(np.uint16) << 8
-    if "LA;" not in str(unloaded.tile[0].args):  # Pillow has grey with alpha in one order only.
-        unloaded.tile = [tile._replace(args=_other_order(tile.args)) for tile in unloaded.tile]
-        values |= np.asarray(unloaded)[..., :3]
+    if low := low_bytes(unloaded):
+        values |= np.asarray(low)[..., :3]
     if _white(values) == _FULL_WHITE:
         return None
     picture = Image.fromarray(to_bytes(values))
     if high_bytes.mode == "RGBA":
         picture.putalpha(high_bytes.getchannel("A"))
     return picture
+
+
+def low_bytes(unloaded: Any) -> Image.Image | None:
+    """Pillow keeps a 16-bit colour's high byte. Told that the bytes are in the other order, it gives the low one."""
+    if "LA;" in str(unloaded.tile[0].args):  # It has grey with alpha in one order only.
+        return None
+    unloaded.tile = [tile._replace(args=_other_order(tile.args)) for tile in unloaded.tile]
+    return unloaded
 
 
 def _other_order(arguments: str | tuple | None) -> str | tuple:

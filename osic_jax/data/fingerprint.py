@@ -11,7 +11,8 @@ from osic_jax.data.records import Dataset, Record, size_of
 def describe_data(dataset: Dataset) -> dict[str, Any]:
     """By split: counts and digests. It takes the data set that `check.usable` returns."""
     skipped = {"skipped": dataset.skipped} if dataset.skipped else {}
-    train = dataset.began_as or describe_split(dataset.splits["train"]) | skipped
+    merged = {} if dataset.merged is None else {"merged": dataset.merged}
+    train = dataset.began_as or describe_split(dataset.splits["train"]) | skipped | merged
     return {"train": train, "val": describe_split(dataset.splits["val"])}
 
 

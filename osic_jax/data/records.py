@@ -83,11 +83,28 @@ class Example:
 
 
 @dataclass(frozen=True, slots=True)
+class Verdict:
+    """What decoding an image showed."""
+
+    fault: str = ""
+    digest: str = ""  # Of a sound image's pixels.
+    stamp: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     id: int | str  # The data set's own id, or else the file name. Unique in its data set.
     image: ImageSource
     captions: tuple[str, ...]  # As written, not tokenized.
     where: str = field(default="", compare=False)  # The file and line that first name the image.
+    group: str = field(default="", compare=False)
+    verdict: Verdict | None = field(default=None, compare=False)  # None until the image has been decoded.
+    copies: tuple["Record", ...] = field(default=(), compare=False)  # Those that were merged into this one.
+
+    @property
+    def digest(self) -> str:
+        """Which picture this is. Empty if it was not decoded, or can't be."""
+        return self.verdict.digest if self.verdict else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,8 +123,10 @@ class Dataset:
     notes: list[str] = field(default_factory=list)  # What was chosen where the data left a choice.
     encodings: list[str] = field(default_factory=list)
     first: list[Record] = field(default_factory=list)  # A few, in the order that they were read.
+    named_splits: tuple[str, ...] = ()  # Those that are as the data names them, and not drawn or drawn from.
 
     # `check.usable` sets the rest.
     skipped: list[int | str] = field(default_factory=list)  # The ids that it took out of train.
+    merged: int | None = None  # How many copies it merged away in train. None if an older run resumes.
     may_skip: int = 0  # How many training images may yet turn out to be damaged.
     began_as: dict[str, Any] | None = None  # The fingerprint of the run that resumes, if this is its train split.

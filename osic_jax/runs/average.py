@@ -1,6 +1,8 @@
 """One model whose weights are the mean of several models' weights."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +27,7 @@ def _check_shape(first: TrainedModel, other: TrainedModel) -> None:
 
 
 def average(models: Sequence[TrainedModel]) -> TrainedModel:
-    """It has the first one's config. They must have one tokenizer."""
+    """It has the first one's config, and was trained on the pictures of all. They must have one tokenizer."""
     first, *others = models
     for other in others:
         _check_shape(first, other)
@@ -40,4 +42,6 @@ def average(models: Sequence[TrainedModel]) -> TrainedModel:
         name: np.asarray(np.mean([model.params[name] for model in models], 0, np.float64), np.float32)
         for name in first.params
     }
-    return dataclasses.replace(first, params=params, step=max(model.step for model in models), run=None)
+    record = functools.reduce(operator.or_, (model.recipe.trained_on for model in models))
+    recipe = dataclasses.replace(first.recipe, trained_on=record)
+    return dataclasses.replace(first, recipe=recipe, params=params, step=max(model.step for model in models), run=None)

@@ -14,12 +14,14 @@ from osic_jax.config import Config, flatten, nest
 from osic_jax.errors import OsicError
 from osic_jax.files import write_json
 from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import tokenizer_from_json
 
 # Covers a whole run, export or sweep: checkpoints, logs and scores too.
 # Format 2 only adds to format 1: config keys, components, sub-words and a backbone's pixel statistics.
 # Format 3 only adds to format 2: config keys, and the pictures that were trained on.
 FORMAT_VERSION = 3
+TRAINED_ON = "trained_on.json"
 _MOST_BLOCKS = 1000
 
 Trust = bool | Collection[str]  # All of a stored model's code, or the components that the user has named.
@@ -95,7 +97,23 @@ def read_recipe(folder: Path, trust: Trust) -> Recipe:
             split: {**stored["data"][split], "images": int(stored["data"][split]["images"])}
             for split in ("train", "val")
         }
-        return Recipe(config, backbone_from_json(stored["backbone"], config.model.backbone), tokenizer, data)
+        backbone = backbone_from_json(stored["backbone"], config.model.backbone)
+    return Recipe(config, backbone, tokenizer, data, _read_trained_on(folder / TRAINED_ON))
+
+
+def _read_trained_on(file: Path) -> TrainedOn:
+    if not file.exists():
+        return TrainedOn()
+    stored = read_document(file)
+    with unless_edited(file):
+        return TrainedOn.from_json(stored)
+
+
+def write_trained_on(folder: Path, record: TrainedOn) -> None:
+    if record == TrainedOn():
+        (folder / TRAINED_ON).unlink(missing_ok=True)
+    else:
+        write_document(folder / TRAINED_ON, record.to_json())
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:
@@ -103,3 +121,4 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
     content = {"config": nest(recipe.config.values), "backbone": backbone_to_json(recipe.backbone), "data": recipe.data}
     write_document(folder / "config.json", {**content, "vocabulary_digest": _digest(tokenizer)})
     write_document(folder / "vocab.json", tokenizer)
+    write_trained_on(folder, recipe.trained_on)

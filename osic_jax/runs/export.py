@@ -1,7 +1,7 @@
 """An export: a model for inference alone, in a folder that is small and easy to share.
 
-It holds a run's `config.json` and `vocab.json`, `model.safetensors`, and `export.json`. A backbone that
-is still the hub's is not copied: `export.json` names it, with its revision and its file's digest.
+It holds a run's `config.json`, `vocab.json` and `trained_on.json`, `model.safetensors`, and `export.json`. A backbone
+that is still the hub's is not copied: `export.json` names it, with its revision and its file's digest.
 """
 
 import contextlib
@@ -83,8 +83,8 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
         digest = _sha256(partial / "model.safetensors")
         write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, "backbone": source})
         out.mkdir(exist_ok=True)
-        for name in reversed(FILES):  # The file that marks an export comes last.
-            (partial / name).replace(out / name)
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == "export.json"):  # It marks a whole export.
+            file.replace(out / file.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -3,14 +3,18 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from osic_jax.config import Config
+from osic_jax.data.sources.draw import History
+from osic_jax.data.sources.stored_split import StoredSplit
 from osic_jax.errors import OsicError
 from osic_jax.locks import locked
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.documents import (
+    TRAINED_ON,
     Trust,
     read_config,
     read_document,
@@ -20,8 +24,7 @@ from osic_jax.runs.documents import (
     write_recipe,
 )
 from osic_jax.runs.recipe import Recipe
-
-Split = Mapping[str, Sequence[int | str]]
+from osic_jax.runs.trained_on import TrainedOn
 
 
 class RunFolder:
@@ -38,14 +41,23 @@ class RunFolder:
     def recipe(self, trust: Trust = False) -> Recipe:
         return read_recipe(self.path, trust)
 
-    def stored_split(self) -> Split | None:
+    def stored_split(self) -> StoredSplit | None:
         """The split that was drawn for this run, if its data came without one."""
         file = self.path / "split.json"
         if not file.exists():
             return None
         stored = read_document(file)
         with unless_edited(file):
-            return {name: list(dict.fromkeys(ids)) for name, ids in stored["splits"].items()}
+            splits = {name: list(dict.fromkeys(ids)) for name, ids in stored["splits"].items()}
+            marks = {key: mark + "" for key, mark in stored.get("marks", {}).items()}
+            digests = {key: digest + "" for key, digest in stored.get("digests", {}).items()}
+        return StoredSplit(splits, marks, digests)
+
+    def history(self) -> History:
+        """For opening its data as its training did."""
+        with unless_edited(self.path / "config.json"):
+            merges_copies = "merged" in read_document(self.path / "config.json")["data"]["train"]
+        return History(self.stored_split(), merges_copies=merges_copies)
 
     def start(self, trust: Trust = False) -> Recipe | None:
         """Step 0's recipe, if that is a starting model whose tokens are not the run's."""
@@ -55,13 +67,7 @@ class RunFolder:
     def write_start(self, recipe: Recipe | None) -> None:
         shutil.rmtree(self.inside("start"), ignore_errors=True)
         if recipe:
-            write_recipe(self.inside("start"), recipe)
-
-    def stored_marks(self) -> dict[str, str]:
-        """What tells the drawn split's images from others with the same ids. Format 1 has none."""
-        file = self.path / "split.json"
-        with unless_edited(file):
-            return dict(read_document(file).get("marks", {})) if file.exists() else {}
+            write_recipe(self.inside("start"), replace(recipe, trained_on=TrainedOn()))
 
     def inside(self, *names: str) -> Path:
         """A place to write. A run from someone else may hold a link that leads out of it."""
@@ -76,17 +82,17 @@ class RunFolder:
         if (self.path / "config.json").exists():
             read_document(self.path / "config.json")
         else:
-            others += ["vocab.json", "metrics.jsonl", "split.json", "report.html"]
+            others += ["vocab.json", "metrics.jsonl", "split.json", TRAINED_ON, "report.html"]
             others += ["checkpoints", "tensorboard", "start"]
         if taken := [name for name in others if (self.path / name).exists()]:
             raise OsicError(f"{self} is not a run's folder, but has {taken[0]}. Choose another --workdir.")
 
-    def write(self, recipe: Recipe, split: Split | None, marks: Mapping[str, str] | None = None) -> None:
+    def write(self, recipe: Recipe, split: StoredSplit | None) -> None:
         write_recipe(self.path, recipe)
         if split is None:
             (self.path / "split.json").unlink(missing_ok=True)
         else:
-            write_document(self.path / "split.json", {"splits": split, "marks": marks or {}})
+            write_document(self.path / "split.json", vars(split))
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from osic_jax.console import warn
 from osic_jax.errors import OsicError
 from osic_jax.runs.documents import Trust
 from osic_jax.runs.trained import ModelName, TrainedModel, open_model
@@ -41,6 +40,4 @@ def open_members(
                 f"{names[0]} ({_summary(first)}) and {name} ({_summary(member)}) have different tokenizers, so they "
                 "can't be combined. Train them on the same captions, with the same data.* keys."
             )
-        if for_data and first.run and member.run and member.stored_split() != first.stored_split():
-            warn(f"{name} has another split than {names[0]}, and may have been trained on the images that are scored.")
     return members

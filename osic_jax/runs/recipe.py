@@ -16,6 +16,7 @@ from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, OSICConfig
 from osic_jax.model.parameters import BACKBONE, Blueprint, Params
+from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import as_caption
 from osic_jax.text.tokens import Tokenizer
 
@@ -38,6 +39,12 @@ class Recipe:
     backbone: BackboneConfig  # Stored, so that a run opens without the hub or the weights' folder.
     tokenizer: Tokenizer
     data: dict[str, Any] = dataclasses.field(default_factory=dict)  # By split: counts and digests.
+    trained_on: TrainedOn = dataclasses.field(default=TrainedOn(), compare=False)
+
+    @property
+    def predates_records(self) -> bool:
+        """Whether its training began in a release that knew a picture by its name."""
+        return "merged" not in self.data["train"]
 
     @property
     def model(self) -> OSICConfig:

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from osic_jax.backbones.hub import HubError, fetch, is_hub_id
+from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_hub_id
 from osic_jax.config import Config, blaming
+from osic_jax.data.sources.draw import History
 from osic_jax.errors import OsicError
 from osic_jax.runs import export
-from osic_jax.runs.documents import Trust, read_recipe, require_trust_in_reader
+from osic_jax.runs.documents import TRAINED_ON, Trust, read_document, read_recipe, require_trust_in_reader
 from osic_jax.runs.recipe import Recipe
 
 if TYPE_CHECKING:
-    from osic_jax.runs.folder import RunFolder, Split
+    from osic_jax.runs.folder import RunFolder
 
 ModelName = str | os.PathLike[str]
 
@@ -37,8 +38,8 @@ class TrainedModel:
     folder: Path
     run: "RunFolder | None"  # None for an export.
 
-    def stored_split(self) -> "Split | None":
-        return self.run.stored_split() if self.run else None
+    def history(self) -> History:
+        return self.run.history() if self.run else History()
 
 
 def _locate(model: ModelName) -> Path:
@@ -51,9 +52,12 @@ def _locate(model: ModelName) -> Path:
     if not isinstance(model, str) or not is_hub_id(model) or folder.parent.is_dir() or model.startswith("runs/"):
         raise NoSuchModel(f"There is no run or export at {folder}. The shipped models are: {', '.join(SHIPPED)}.")
     try:
-        return fetch(model, export.FILES)[0].parent
+        folder = fetch(model, export.FILES)[0].parent
+        if read_document(folder / "export.json")["format_version"] not in (1, 2):
+            fetch_if_there(model, TRAINED_ON)
     except HubError as error:
         raise NoSuchModel(f"{model} is not a folder, nor an export that the Hugging Face hub gave. {error}") from error
+    return folder
 
 
 def _check_fit(recipe: Recipe, params: Mapping[str, np.ndarray], folder: Path) -> None:

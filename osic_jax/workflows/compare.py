@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from osic_jax.config import DataOptions, data_options
 from osic_jax.console import warn
-from osic_jax.data.records import Dataset
+from osic_jax.data.records import Dataset, Record
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.errors import OsicError
 from osic_jax.metrics import own_scores
@@ -26,6 +26,7 @@ from osic_jax.workflows.coverage import (
 
 if TYPE_CHECKING:
     from osic_jax.runs.trained import TrainedModel
+    from osic_jax.workflows.unseen import Unseen
 
 _FEW_IMAGES = 50
 
@@ -48,13 +49,13 @@ def compare(
 ) -> dict[str, Any]:
     """Each name is a results file or a model, and the first is the baseline. Nothing is written into a run.
 
-    The references are data.path among the `overrides`, or else the first run's.
+    The references are data.path among the `overrides`, or else the first run's. Pictures that any of the models was
+    trained on are left out.
     """
     check_metrics(metrics)
     files = {name: read_results(Path(name).expanduser()) for name in names if is_results_file(name)}
     models = {name: _open(name, checkpoint, overrides, trust_code) for name in names if name not in files}
-    runs = {name: model for name, model in models.items() if model.run}
-    first_run = next(iter(runs.values()), None)
+    first_run = next((model for model in models.values() if model.run), None)
     if first_run:
         options = first_run.recipe.config.data
     elif "data.path" in overrides:
@@ -62,9 +63,9 @@ def compare(
         options = data_options(overrides["data.path"], keys)
     else:
         raise OsicError("Results files and exports come without data. Add --references PATH.")
-    dataset = open_dataset(options, first_run.stored_split() if first_run else None)
+    dataset = open_dataset(options, first_run.history() if first_run else None)
 
-    results = {name: match_results(found, Path(name), dataset, options.path) for name, found in files.items()}
+    dataset, results = match_results(files, dataset, options.path)
     if results:
         in_scope = {record.id for record in whole_split(dataset, split or "all", options.path).records}
         require_same_images({name: in_scope.intersection(captions) for name, captions in results.items()})
@@ -73,21 +74,22 @@ def compare(
     else:
         covered = whole_split(dataset, split or ("test" if "test" in dataset.splits else "val"), options.path)
         warn_of_doubts(dataset, covered.label, options.path)
-    _require_same_splits(runs, dataset, covered)
-    records = covered.records
+    unseen = _unseen(list(models.values()), covered, dataset, options) if models else None
+    records = unseen.records if unseen else covered.records
     if len(records) < 2:
-        raise OsicError("A comparison resamples images, and so needs more than one.")
+        cause = f" The other {unseen.left_out:,} were trained on: add others." if unseen and unseen.left_out else ""
+        raise OsicError(f"A comparison resamples images, and so needs more than one.{cause}")
     if len(records) < _FEW_IMAGES:
         warn(f"With only {len(records)} images, the intervals are too narrow and the p-values too small.")
     references, images = [record.captions for record in records], [record.image for record in records]
     try_metrics(metrics, references, images)
 
     captions = {name: [found[record.id] for record in records] for name, found in results.items()}
-    if models:
-        captions |= _caption(models, covered, dataset, options)
+    captions |= {name: _caption(model, records) for name, model in models.items()}
     systems = [captions[name] for name in names]
     scored = []
     for texts, (scores, tallies) in zip(systems, score_systems(systems, references, tokenizer), strict=True):
+        scores |= unseen.summary(scores["notes"]) if unseen else {}
         scores = with_metrics(scores | covered.summary, metrics, texts, references, images, covered.training)
         scored.append(Scored(scores, tallies))
     against = [None, *(_differences(other, scored[0]) for other in scored[1:])]
@@ -104,27 +106,19 @@ def _open(name: str, checkpoint: str | int, overrides: Mapping[str, Any], trust:
     return model
 
 
-def _require_same_splits(runs: Mapping[str, "TrainedModel"], dataset: Dataset, covered: Coverage) -> None:
-    """A run with other data, or another draw of the splits, may have been trained on the first run's test images."""
-    held_out: dict[str, set[int | str]] = {}
-    for name, run in runs.items():
-        own = open_dataset(run.recipe.config.data, run.stored_split()) if held_out else dataset
-        held_out[name] = {record.id for split in covered.splits for record in own.splits.get(split, [])}
-    require_same_images(held_out)
-
-
-def _caption(
-    models: Mapping[str, "TrainedModel"], covered: Coverage, dataset: Dataset, options: DataOptions
-) -> dict[str, list[str]]:
+def _unseen(models: Sequence["TrainedModel"], covered: Coverage, dataset: Dataset, options: DataOptions) -> "Unseen":
     from osic_jax.data.sources.check import usable
+    from osic_jax.workflows.unseen import unseen_by
+
+    split = "val" if covered.label == "val" else "test"  # Unlike train, these may lose no image.
+    records = usable(Dataset(dataset.format, {split: covered.records}), options, (split,)).splits[split]
+    return unseen_by(models, records, dataset, options, covered.label)
+
+
+def _caption(model: "TrainedModel", records: Sequence[Record]) -> list[str]:
     from osic_jax.workflows.evaluate import caption_records
 
-    for name, model in models.items():
-        if "train" in covered.splits and model.trained_with.data.path == options.path:
-            warn(f"These images include those that {name} was trained on. Choose others with --split.")
-    split = "val" if covered.label == "val" else "test"  # Unlike train, these may lose no image.
-    usable(Dataset(dataset.format, {split: covered.records}), options, (split,))
-    return {name: caption_records(model, covered.records) for name, model in models.items()}
+    return caption_records(model, records)
 
 
 def _differences(other: Scored, baseline: Scored) -> dict[str, dict[str, Any]]:

@@ -4,11 +4,13 @@ import itertools
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.console import warn
 from osic_jax.data.records import Dataset, Record
+from osic_jax.data.sources.copies import as_named
 from osic_jax.data.sources.readers.coco import id_in_name
 from osic_jax.data.sources.readers.textfile import read_text
 from osic_jax.errors import OsicError
@@ -79,7 +81,7 @@ def warn_of_doubts(dataset: Dataset, label: str, source: str) -> None:
 
 
 def require_same_images(ids: Mapping[str, set[_Id]]) -> None:
-    """Of several results files or runs, by name."""
+    """Of several results files, by name."""
     for first, other in itertools.pairwise(ids):
         sides = ((first, ids[first] - ids[other]), (other, ids[other] - ids[first]))
         if extra := [f"\nOnly {name} has {_some(sorted(own, key=str))}." for name, own in sides if own]:
@@ -106,7 +108,26 @@ def _choose_splits(dataset: Dataset, ids: set[_Id], split: str | None, source: s
     return [name for name in members if dataset.split_is_ours or ids & members[name]]
 
 
-def match_results(results: Sequence[Result], path: Path, dataset: Dataset, source: str) -> dict[_Id, str]:
+def match_results(
+    files: Mapping[str, Sequence[Result]], dataset: Dataset, source: str
+) -> tuple[Dataset, dict[str, dict[_Id, str]]]:
+    """The data to score against, and each file's captions under the ids of its records.
+
+    Copies are one picture if the files have one caption for each picture of some splits, as `eval` writes them.
+    Any other file follows the data's own names, so each copy is scored against its own references.
+    """
+    named = replace(dataset, splits={split: as_named(records) for split, records in dataset.splits.items()})
+    by_name = {name: _match(results, Path(name), named, source) for name, results in files.items()}
+    picture_of = {copy.id: record.id for record in _records(dataset, dataset.splits) for copy in as_named([record])}
+    by_picture = {name: {picture_of[key]: text for key, text in found.items()} for name, found in by_name.items()}
+    for name, captions in by_picture.items():
+        touched = [split for split in dataset.splits.values() if any(record.id in captions for record in split)]
+        if len(captions) < len(by_name[name]) or any(r.id not in captions for split in touched for r in split):
+            return named, by_name
+    return dataset, by_picture
+
+
+def _match(results: Sequence[Result], path: Path, dataset: Dataset, source: str) -> dict[_Id, str]:
     """Each result's caption under the id of its record."""
     names, records = [result.image_id for result in results], _records(dataset, dataset.splits)
     matches = _by_id_or_name(names, records)

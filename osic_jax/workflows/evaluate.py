@@ -1,11 +1,11 @@
 """Scores a trained model on a split."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from osic_jax.console import say
 from osic_jax.data.pipeline import Inputs, Pixels
-from osic_jax.data.records import ImageSource, Record
+from osic_jax.data.records import Dataset, ImageSource, Record
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.devices import Layout, describe_devices, explaining_out_of_memory
@@ -22,6 +22,7 @@ from osic_jax.runs.members import open_members
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.scores import evaluation_folder, write_captions, write_scores
 from osic_jax.runs.trained import ModelName, TrainedModel
+from osic_jax.workflows.unseen import unseen_by
 
 
 def _inputs(
@@ -56,6 +57,17 @@ def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequ
     return list(map(str, found))
 
 
+def _training_captions(model: TrainedModel, dataset: Dataset) -> Iterator[str] | None:
+    """None unless `dataset` seems to be all that the model was trained on."""
+    train = dataset.splits.get("train", [])
+    was = model.recipe.data.get("train", {})
+    size = was.get("images", 0) + was.get("merged", 0) + len(was.get("skipped", ()))
+    is_same = model.recipe.config.data.path == model.trained_with.data.path or len(train) == size
+    if not is_same or model.trained_with.data.extra_train:
+        return None
+    return (text for record in train for text in record.captions)
+
+
 def evaluate(
     workdir: ModelName | Sequence[ModelName],
     split: str | None = None,
@@ -65,7 +77,7 @@ def evaluate(
     metrics: Sequence[str] = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Captions and scores every image of `split`: by default "test", or "val" if there is none.
+    """Captions and scores `split`, less the pictures that were trained on: by default "test", or else "val".
 
     `workdir` is a run, an export, a shipped name or a hub id. `checkpoint` is "best", "last" or a step. `overrides`
     may set data.* and decode.* keys, and `metrics` adds "diversity", "spice" or a `module:function`.
@@ -74,12 +86,14 @@ def evaluate(
     """
     model, *others = open_members(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
     config = model.recipe.config
-    dataset = open_dataset(config.data, model.stored_split())
+    dataset = open_dataset(config.data, model.history())
     split = split or ("test" if "test" in dataset.splits else "val")
     if split == "train" or split not in dataset.splits:
         choices = " or ".join(f"--split {name}" for name in dataset.splits if name != "train")
         raise OsicError(f"{config.data.path} has no {split} split to evaluate on. Use {choices}.")
-    records = usable(dataset, config.data, (split,)).splits[split]
+    dataset = usable(dataset, config.data, (split,))
+    unseen = unseen_by([model, *others], dataset.splits[split], dataset, config.data, split)
+    records = unseen.records
     references, images = [record.captions for record in records], [record.image for record in records]
     try_metrics(metrics, references, images)
     folder = evaluation_folder(model.run, split) if model.run and not others else None
@@ -88,13 +102,11 @@ def evaluate(
     if folder:
         write_captions(folder, [record.id for record in records], captions)  # Safe before scoring starts.
 
-    train, trained_on = dataset.splits.get("train", []), model.recipe.data.get("train", {})
-    was_trained_on = config.data.path == model.trained_with.data.path or len(train) == trained_on.get("images")
-    seen = (text for record in train for text in record.captions) if was_trained_on else None
     (scored,) = score_systems([captions], references)
     scores = {
         **scored.scores,
-        **describe_captions(captions, seen, scored.scores["tokenizer"]),
+        **describe_captions(captions, _training_captions(model, dataset), scored.scores["tokenizer"]),
+        **unseen.summary(scored.scores["notes"]),
         "data": config.data.path,
         "split": split,
         "beam_size": config.decode.beam_size,

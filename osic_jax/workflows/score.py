@@ -25,8 +25,9 @@ def score_results(
     scored, and under "missing_images" how much of it was left out.
     """
     check_metrics(metrics)
-    results, dataset = read_results(path), open_dataset(options)
-    captions = match_results(results, path, dataset, options.path)
+    results = read_results(path)
+    dataset, matched = match_results({str(path): results}, open_dataset(options), options.path)
+    captions = matched[str(path)]
     covered = cover(captions, path, dataset, options.path, split, subset)
     texts, references, images = zip(*((captions[r.id], r.captions, r.image) for r in covered.records), strict=True)
     try_metrics(metrics, references, images)

@@ -10,6 +10,8 @@ from PIL import Image
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
+from osic_jax.data.sources.draw import History
+from osic_jax.data.sources.stored_split import StoredSplit
 
 
 def picture(seed, format="JPEG"):
@@ -57,7 +59,7 @@ def write(root, files, images=()):
 
 
 def opened(path, stored=None, **options):
-    return open_dataset(DataOptions(str(path), **options), stored)
+    return open_dataset(DataOptions(str(path), **options), History(stored and StoredSplit(stored)))
 
 
 def captions(path, **options):

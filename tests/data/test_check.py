@@ -113,7 +113,7 @@ def test_a_split_that_is_not_there(tmp_path):
 def test_a_renamed_copy_of_a_held_out_image_is_not_trained_on(data, capsys):
     write(data, {"0.jpg": picture("v.jpg"), "1.jpg": picture("t.jpg")})
     assert ids(checked(data))["train"] == [f"{n}.jpg" for n in range(2, 10)]
-    assert f"same file as {data}/v.jpg in val" in capsys.readouterr().err
+    assert f"same picture as {data}/v.jpg in val" in capsys.readouterr().err
 
 
 def test_a_second_check_reads_only_what_changed_and_writes_nothing_beside_the_data(data, monkeypatch):

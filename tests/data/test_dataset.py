@@ -3,7 +3,8 @@ from data_builders import damaged_in_the_middle, files_of, ids, opened, picture,
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.data.sources.splits import image_marks
+from osic_jax.data.sources.draw import History
+from osic_jax.data.sources.stored_split import StoredSplit
 from osic_jax.errors import OsicError
 
 
@@ -51,7 +52,7 @@ def test_an_inherited_split_keeps_its_images_and_draws_the_rest(tmp_path, before
     stored = ids(opened(write(tmp_path, {"t.csv": table(numbered(before))})))
     names = numbered(20) + [f"new{name}" for name in numbered(180)]
     write(tmp_path, {"t.csv": table(names)})
-    now = ids(open_dataset(DataOptions(str(tmp_path)), stored, inherited=True))
+    now = ids(open_dataset(DataOptions(str(tmp_path)), History(StoredSplit(stored), inherited=True)))
     assert list(map(len, now.values())) == [160, 20, 20]
     assert all(set(stored[split]) & set(names) <= set(now[split]) for split in now)
 
@@ -63,9 +64,9 @@ def test_other_pictures_with_the_same_names_get_their_own_draw(tmp_path):
 
     def inheriting(folder):
         options = DataOptions(str(tmp_path / folder))
-        return ids(open_dataset(options, ids(source), inherited=True, marks=marks))
+        return ids(open_dataset(options, History(stored, inherited=True)))
 
-    marks = image_marks(source)
+    stored = StoredSplit.of(source)
     assert inheriting("b") == ids(opened(tmp_path / "b")) != ids(source)
     write(tmp_path / "a", {"t.csv": table(numbered(30)).replace("picture", "photograph")})
     assert inheriting("a") == ids(source)

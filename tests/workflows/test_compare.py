@@ -100,10 +100,3 @@ def test_a_run_its_export_and_its_results_are_equal(tmp_path, osic):
     rows = osic("compare", *names, "--references", data, "--json")["rows"]
     assert [(row["scores"]["ROUGE-L"], row["scores"]["split"]) for row in rows] == [(scores["ROUGE-L"], "val")] * 3
     assert scores["ROUGE-L"] > 0 and rows[2]["against_baseline"]["ROUGE-L"]["p"] == 1
-
-    other = shutil.copytree(run, tmp_path / "other")
-    split = json.loads((other / "split.json").read_text())
-    (other / "split.json").write_text(
-        json.dumps(split).replace('"val"', '"x"').replace('"test"', '"val"').replace('"x"', '"test"')
-    )
-    assert "cover different images" in osic("compare", run, other, "--references", data, status=2)

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from osic_jax.data.records import SPLITS, Dataset
+from osic_jax.data.sources.copies import as_named
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ _BENCHMARKS = (
 
 
 def split_note(dataset: Dataset) -> str | None:
-    sizes = tuple(len(dataset.splits.get(split, ())) for split in SPLITS)
+    sizes = tuple(len(as_named(dataset.splits.get(split, ()))) for split in SPLITS)
     names = [record.image.name for records in dataset.splits.values() for record in records[:20]]
     paths = " ".join(map(os.path.abspath, [*dataset.files, *names[:1]]))
     for benchmark in _BENCHMARKS:

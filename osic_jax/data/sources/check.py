@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +11,13 @@ from osic_jax.console import warn
 from osic_jax.data.fingerprint import describe_split
 from osic_jax.data.records import SPLITS, Dataset, Problem, Record
 from osic_jax.data.sources.benchmarks import split_note
+from osic_jax.data.sources.copies import MOST_WORDS_AN_IMAGE, copies_note, merge_copies
 from osic_jax.data.sources.folders import JPEG_START
 from osic_jax.data.sources.listing import MOST_CAPTIONS
-from osic_jax.data.sources.verdicts import judge
+from osic_jax.data.sources.verdicts import cache_key, judged
 from osic_jax.errors import OsicError
 from osic_jax.text.scripts import Splitter, splitter
 
-MOST_WORDS_AN_IMAGE = 4096
 _ALWAYS_TOLERATED = 2
 _MANY_CUT = 0.05
 _SHOWN = 5
@@ -29,6 +28,7 @@ class Findings:
     sound: dict[str, list[Record]] = field(default_factory=dict)
     bad: dict[str, list[Problem]] = field(default_factory=dict)
     copies: list[Problem] = field(default_factory=list)
+    twins: list[tuple[Record, Record]] = field(default_factory=list)  # Each of those, and its picture in val or test.
     unreadable: list[Record] = field(default_factory=list)  # Of train.
 
 
@@ -43,22 +43,44 @@ def usable(
     trains = "train" in splits
     if error := absent_split(dataset, splits) or (trains and too_much_text(dataset.splits["train"], options)):
         raise OsicError(error)
+    resumed = began["train"] if began else None
     # Training must not see a test image either, so all splits are compared with train.
-    findings = inspect(dataset, options, SPLITS if trains else splits, thorough=False)
+    compared = SPLITS if trains else splits
+    dataset = identified(dataset, options, compared, merge=resumed is None or "merged" in resumed)
+    findings = inspect(dataset, options, compared, thorough=False)
+    if resumed and not findings.sound["train"]:  # Older runs trained on data that was nothing but copies.
+        findings.sound["train"] = [record for record, _ in findings.twins]
     if error := refusal(findings, options, splits):
         raise OsicError(error)
     skipped = findings.bad["train"] if trains else []
     for title, problems in (
         ("problems in the captions", dataset.problems),
         ("training images skipped", skipped),
-        ("training images that are also held out", findings.copies),
+        ("training images left out, since they are also held out", findings.copies),
     ):
         if problems:
             warn(f"{title} ({len(problems):,}):\n{_listed(problems, options)}")
     for note in filter(None, [*dataset.notes, split_note(dataset)]):
         warn(note)
     dataset = dataclasses.replace(dataset, problems=[*dataset.problems, *skipped, *findings.copies])
-    return _for_training(dataset, findings, options, began["train"] if began else None) if trains else dataset
+    return _for_training(dataset, findings, options, resumed) if trains else dataset
+
+
+def identified(
+    dataset: Dataset, options: DataOptions, splits: Sequence[str], *, merge: bool = True, thorough: bool = False
+) -> Dataset:
+    """With the images of `splits` decoded. If `merge` is set, the copies in train become one picture."""
+    decoded = {
+        split: judged(records, f"Checking {split} images", cache_key(options, split), thorough)
+        for split, records in dataset.splits.items()
+        if split in splits
+    }
+    merged = None
+    if merge and "train" in decoded:
+        decoded["train"] = merge_copies(decoded["train"])
+        merged = len(dataset.splits["train"]) - len(decoded["train"])
+    notes = dataset.notes + copies_note(record for records in decoded.values() for record in records)
+    return dataclasses.replace(dataset, splits=dataset.splits | decoded, notes=notes, merged=merged)
 
 
 def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, began: dict[str, Any] | None) -> Dataset:
@@ -85,6 +107,8 @@ def _as_it_began(every: list[Record], findings: Findings, began: dict[str, Any])
     damaged = {record.id for record in findings.unreadable}
     # Format 1 stored no list of what it skipped, and took any JPEG with both its ends for sound.
     overlooked = {record.id for record in findings.unreadable if _has_both_ends(record)}
+    if "merged" not in began:  # It also knew a copy by its bytes alone.
+        unfit -= {record.id for record, twin in findings.twins if record.image.read() != twin.image.read()}
     for skipped in (set(began.get("skipped", ())), unfit, unfit - overlooked, unfit - damaged):
         train = [record for record in every if record.id not in skipped]
         now = describe_split(train)
@@ -140,26 +164,23 @@ def inspect(dataset: Dataset, options: DataOptions, splits: Sequence[str], thoro
     held_out: dict[str, tuple[str, Record]] = {}
     # Train comes last, to be compared with the others.
     for split in (split for split in reversed(SPLITS) if split in splits and split in dataset.splits):
-        records = dataset.splits[split]
-        key = f"{os.path.abspath(options.path)}:{options.images}:{split}"
-        verdicts = judge([record.image for record in records], f"Checking {split} images", key, thorough)
-        sound, bad, copies = [], [], []
-        for record, verdict in zip(records, verdicts, strict=True):
+        records = judged(dataset.splits[split], f"Checking {split} images", cache_key(options, split), thorough)
+        sound = findings.sound[split] = []
+        bad = findings.bad[split] = []
+        for record in records:
             where = record.where or record.image.name
-            if verdict.fault:
-                bad.append(Problem(where, f"cannot read {record.image.name}: {verdict.fault}"))
+            if record.verdict and record.verdict.fault:
+                bad.append(Problem(where, f"cannot read {record.image.name}: {record.verdict.fault}"))
                 findings.unreadable += [record] if split == "train" else []
-            elif split == "train" and verdict.digest in held_out:
-                other, twin = held_out[verdict.digest]
-                what = f"{record.image.name} is in train, and is the same file as {twin.image.name} in {other}"
+            elif split == "train" and record.digest in held_out:
+                other, twin = held_out[record.digest]
+                what = f"{record.image.name} is in train, and is the same picture as {twin.image.name} in {other}"
                 findings.copies.append(Problem(where, what))
-                copies.append(record)
+                findings.twins.append((record, twin))
             else:
                 sound.append(record)
                 if split != "train":
-                    held_out[verdict.digest] = split, record
-        # If train is nothing but copies, this is a trial with placeholder pictures, and the warning will do.
-        findings.sound[split], findings.bad[split] = sound or copies, bad
+                    held_out[record.digest] = split, record
     return findings
 
 
@@ -176,6 +197,11 @@ def absent_split(dataset: Dataset, splits: Sequence[str]) -> str | None:
 def refusal(findings: Findings, options: DataOptions, splits: Sequence[str]) -> str | None:
     for split in splits:
         bad, sound = findings.bad[split], findings.sound[split]
+        if split == "train" and findings.copies and not sound:
+            return (
+                f"All {len(findings.copies):,} training pictures are also in val or test, which leaves none to train "
+                f"on:\n{_listed(findings.copies, options)}\nGive the splits different pictures."
+            )
         if not bad:
             continue
         total = len(bad) + len(sound) + (len(findings.copies) if split == "train" and sound else 0)

@@ -5,7 +5,7 @@ import contextlib
 import gc
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,11 +14,14 @@ from osic_jax.config.components import is_code
 from osic_jax.console import progress
 from osic_jax.data.records import SPLITS, Dataset, ImageFile, Problem, Record
 from osic_jax.data.sources import splits
+from osic_jax.data.sources.copies import is_only_a_row, merge_copies
 from osic_jax.data.sources.discover import Source, discover, existing_path
+from osic_jax.data.sources.draw import History, settle
 from osic_jax.data.sources.identify import identify
 from osic_jax.data.sources.listing import Entry, Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
+from osic_jax.data.sources.verdicts import cache_key, judged
 from osic_jax.errors import OsicError
 
 FORMATS = ("auto", *READERS)
@@ -44,42 +47,46 @@ class _Contents:
     def record(self, entry: Entry) -> Record:
         assert entry.id is not None
         image = entry.image or ImageFile(expected_path(entry, self.images))
-        return Record(entry.id, image, tuple(entry.captions), entry.where)
+        return Record(entry.id, image, tuple(entry.captions), entry.where, entry.group)
 
 
 def open_dataset(
-    options: DataOptions,
-    stored_split: Mapping[str, Sequence[int | str]] | None = None,
-    *,
-    download: bool = False,
-    inherited: bool = False,
-    marks: Mapping[str, str] | None = None,
+    options: DataOptions, history: History | None = None, *, download: bool = False, thorough: bool = False
 ) -> Dataset:
-    """Decodes only the images that it draws for val and test.
+    """If a split has to be drawn, the images are decoded, so that copies of a picture can't land in two splits.
 
-    Where we would draw a split, `stored_split` decides that of the ids it lists, if they fit its `marks` (see
-    `splits.image_marks`). `inherited` says that it is another run's, so that new images are drawn too.
+    `thorough` decodes even those that the cache remembers.
     """
+    history = history or History()
     with _collector_paused():
         contents = _read(options, download)
-        problems = contents.problems
-        entries = splits.drop_overlap(contents.entries, problems)
-        # Data with splits of its own keeps them: its ids may match a stored split's by chance.
-        if ours := not any(entry.split == "val" for entry in entries):
-            splits.settle(entries, options, stored_split or {}, marks or {}, inherited, problems)
-        records: dict[str, list[Record]] = {split: [] for split in SPLITS}
+        records: dict[str, list[Record]] = {}
+        entries = splits.drop_overlap(contents.entries, contents.problems)
         for entry in entries:
-            records[entry.split or "train"].append(contents.record(entry))
-    return Dataset(
+            records.setdefault(entry.split or "train", []).append(contents.record(entry))
+    dataset = Dataset(
         contents.format,
-        {split: members for split, members in records.items() if members},
-        problems,
-        ours and bool(records["val"]),
-        [str(file) for file in contents.files],
-        list(dict.fromkeys(contents.notes)),
-        list(dict.fromkeys(contents.encodings)),
-        [contents.record(entry) for entry in entries[:_FIRST]],
+        records,
+        contents.problems,
+        files=[str(file) for file in contents.files],
+        notes=list(dict.fromkeys(contents.notes)),
+        encodings=list(dict.fromkeys(contents.encodings)),
+        first=[contents.record(entry) for entry in entries[:_FIRST]],
+        named_splits=tuple(split for split in records if split != "train" or "val" in records),
     )
+    for split in ("val", "test"):
+        if history.merges_copies and any(map(is_only_a_row, records.get(split, ()))):
+            held_out = judged(records[split], f"Checking {split} images", cache_key(options, split), thorough)
+            records[split] = merge_copies(held_out, is_only_a_row)
+    # Data with splits of its own keeps them, whatever a run has stored.
+    if "val" not in records and "train" in records:
+        pool = judged(records["train"], "Checking images", cache_key(options, "all"), thorough)
+        records["train"] = merge_copies(pool) if history.merges_copies else pool
+        test_share = 0 if any(entry.split for entry in entries) else options.test_fraction
+        settle(dataset, options, history, {"val": options.val_fraction, "test": test_share})
+        dataset.split_is_ours = "val" in records
+    dataset.splits = {split: records[split] for split in SPLITS if split in records}
+    return dataset
 
 
 def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool = False) -> Dataset:

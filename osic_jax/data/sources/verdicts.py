@@ -1,4 +1,4 @@
-"""Whether each image can be read. Sound images are remembered, so a restart only looks at their stamps."""
+"""Whether each image can be read, and which picture it is. Sound images are remembered by their stamps."""
 
 import contextlib
 import hashlib
@@ -6,23 +6,29 @@ import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
+from osic_jax.config import DataOptions
 from osic_jax.console import progress
+from osic_jax.data.digest import pixel_digest
 from osic_jax.data.images import describe_failure, try_decoding
-from osic_jax.data.records import ImageSource
+from osic_jax.data.records import ImageSource, Record, Verdict
 from osic_jax.files import cache_dir, write_text
 
-_VERSION = 2
+_VERSION = 3
 _CHUNK = 64
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    fault: str = ""
-    digest: str = ""  # Of a sound image's bytes.
-    stamp: str = ""
+def cache_key(options: DataOptions, split: str) -> str:
+    return f"{os.path.abspath(options.path)}:{options.images}:{split}"
+
+
+def judged(records: Sequence[Record], title: str, key: str, thorough: bool = False) -> list[Record]:
+    """Each with its verdict. An image that has one is not decoded again."""
+    lacking = [record.image for record in records if record.verdict is None]
+    verdicts = iter(judge(lacking, title, key, thorough) if lacking else ())
+    return [record if record.verdict else replace(record, verdict=next(verdicts)) for record in records]
 
 
 def judge(images: Sequence[ImageSource], title: str, key: str, thorough: bool = False) -> list[Verdict]:
@@ -40,7 +46,9 @@ def judge(images: Sequence[ImageSource], title: str, key: str, thorough: bool = 
     finally:
         pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for all the rest.
     sound = {verdict.stamp: verdict.digest for verdict in verdicts if not verdict.fault}
-    if sound != known:
+    if thorough or not sound.keys() <= known.keys():
+        if len(known) < 2 * len(sound):  # The set may come again with or without a part, but must not grow for ever.
+            sound = known | sound
         with contextlib.suppress(OSError):  # Without a cache it is only slower.
             write_text(file, json.dumps({"version": _VERSION, "sound": sound}))
     return verdicts
@@ -61,10 +69,11 @@ def _judge(image: ImageSource, known: dict[str, str]) -> Verdict:
         if stamp in known:
             return Verdict(digest=known[stamp], stamp=stamp)
         try_decoding(data := image.read())
+        digest = pixel_digest(data)
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
         is_url = isinstance(error, OSError) and "://" in image.name
         return Verdict("it is a URL; download it first" if is_url else describe_failure(error))
-    return Verdict(digest=_digest(data), stamp=stamp)
+    return Verdict(digest=digest, stamp=stamp)
 
 
 def _digest(data: bytes) -> str:

@@ -22,6 +22,7 @@ from osic_jax.text.scripts import by_character
 from osic_jax.workflows.evaluate import caption_records
 from osic_jax.workflows.report import pictures
 from osic_jax.workflows.report.insight import insights
+from osic_jax.workflows.unseen import unseen_by
 
 _CURVES = {"Loss": "loss", "Learning rate": "learning_rate", "Reward": "reward", "Validation CIDEr": "val_cider"}
 _MOST_POINTS = 1000
@@ -45,7 +46,7 @@ def _curves(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 def stored_data(run: RunFolder, overrides: Mapping[str, Any], trust: Trust) -> Dataset:
     config = run.config().for_use(overrides)
     require_trust_in_reader(config, overrides, trust, run.path)
-    return open_dataset(config.data, run.stored_split())
+    return open_dataset(config.data, run.history())
 
 
 def _examples(
@@ -54,7 +55,8 @@ def _examples(
     """From `eval` if it has scored the best checkpoint, and otherwise from the validation images."""
     evaluation = current_evaluation(run, None)
     split = evaluation.scores["split"] if evaluation else "val"
-    records = stored_data(run, overrides, trust).splits.get(split, [])
+    dataset = stored_data(run, overrides, trust)
+    records = dataset.splits.get(split, [])
     records = [record for record in records if not evaluation or record.id in evaluation.captions]
     if not records:
         raise OsicError(f"Its data no longer has the {split} images.")
@@ -63,7 +65,9 @@ def _examples(
         captions = [evaluation.captions[record.id] for record in records]
         cider = np.array([evaluation.cider[record.id] for record in records])
     else:
-        captions = captions or caption_records(model, records)
+        if not captions:
+            records = unseen_by([model], records, dataset, model.recipe.config.data, split).records
+            captions = caption_records(model, records)
         references = [text for record in records for text in record.captions]
         units = by_character if is_by_character(references, captions) else tokenize
         scorer = CiderD([list(map(units, record.captions)) for record in records])

@@ -9,19 +9,27 @@ from osic_jax.config.succession import as_begun, changes, inherit
 from osic_jax.console import say, warn
 from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.sources.check import usable
-from osic_jax.data.sources.dataset import open_dataset, with_extra_train
-from osic_jax.data.sources.splits import image_marks
+from osic_jax.data.sources.dataset import with_extra_train
+from osic_jax.data.sources.stored_split import StoredSplit
 from osic_jax.devices import Layout, choose_precision, describe_devices
 from osic_jax.errors import OsicError
 from osic_jax.runs.documents import Trust, require_trust
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained import NoSuchModel, TrainedModel, open_model
+from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.words import Vocabulary
 from osic_jax.training.memory import check_size
 from osic_jax.training.new_words import Start, carry_over, same_tokens
 from osic_jax.training.phase import Setup
 from osic_jax.training.schedule import Schedule
+from osic_jax.workflows.train.data import (
+    check_held_out,
+    check_same_data,
+    history_for,
+    inherited_record,
+    open_training_data,
+)
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer
 
 _FEW_STEPS = 200
@@ -67,24 +75,6 @@ def _layout(config: Config) -> Layout:
             "CUDA_VISIBLE_DEVICES limits the devices."
         )
     return layout
-
-
-def _check_same_data(data: dict[str, Any], stored: Recipe, run: RunFolder) -> None:
-    for split, now in data.items():
-        was = stored.data[split]
-        if now == was:
-            continue
-        if (now["images"], now["captions"]) != (was["images"], was["captions"]):
-            what = "had {images:,} images and {captions:,} captions".format(**was)
-            what += ", and now has {images:,} and {captions:,}".format(**now)
-        elif now["captions_digest"] != was["captions_digest"]:
-            what = "has other captions or ids"
-        else:
-            what = "has other image files"
-        raise OsicError(
-            f"The data has changed since the run in {run} began: the {split} split {what}.\n"
-            f"Restore it, or train on the new data in another --workdir with --config.train.init_from={run}."
-        )
 
 
 def _schedule(config: Config, images: int) -> Schedule:
@@ -139,16 +129,8 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
     is_asked = learns_text and (not source or "data.tokenizer" in config.given)
     blank, layout = blank_tokenizer(config.data.tokenizer) if is_asked else None, _layout(config)
 
-    # Inheriting the split keeps the source's validation images out of training.
-    if source and source.run:
-        marks = source.run.stored_marks()
-        found = open_dataset(config.data, source.stored_split(), download=True, inherited=True, marks=marks)
-    else:
-        found = open_dataset(config.data, run.stored_split() if stored else None, download=True)
-    say(f"Reading {', '.join(map(str, found.files[:3])) or config.data.path} as {found.format}.")
-    for name in ("train", "val"):
-        if name not in found.splits:
-            raise OsicError(f"{config.data.path} has no {name} images. `check-data` shows what was found.")
+    inherited = inherited_record(source, config.data) if source else TrainedOn(complete=True)
+    found = open_training_data(config.data, history_for(run if stored else None, source, inherited))
     joined = with_extra_train(found, config.data, download=True)
     if not known:
         backbone, pretrained = starting_backbone(config.model.backbone)
@@ -157,7 +139,10 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
     dataset = usable(joined, config.data, ("train", "val"), known.data if stored and known else None)
     data = describe_data(dataset)
     if stored and known:
-        _check_same_data(data, known, run)
+        check_same_data(data, known, run)
+    if source:
+        check_held_out(source, inherited, dataset, config.data)
+    record = known.trained_on if stored and known else inherited | TrainedOn.of(dataset.splits["train"])
     schedule = _schedule(config, data["train"]["images"])
 
     resumed, start = run.checkpoints.resume() if stored else None, None
@@ -166,20 +151,19 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
         captions = [text for record in dataset.splits["train"] for text in record.captions]
         tokenizer = learn_tokenizer(config.data, captions, blank, tokenizer)
     if known:
-        recipe, params = Recipe(config, known.backbone, tokenizer, data), (resumed or source).params  # type: ignore[union-attr]
+        recipe, params = Recipe(config, known.backbone, tokenizer, data, record), (resumed or source).params  # type: ignore[union-attr]
         first = source.recipe if source else run.start(trust) if resumed and resumed.step == 0 else None
         if first and not first.tokenizer.extends(tokenizer):
             start, params = _with_new_tokens(recipe, first, params)
         elif source and learns_text:
             say("Kept all of the starting model's weights, and its tokens.")
     else:
-        recipe = Recipe(config, backbone, tokenizer, data)
+        recipe = Recipe(config, backbone, tokenizer, data, record)
         params = recipe.first_weights(pretrained)
 
     layout.on_any_host(False)  # Every host has read the folder before one changes it.
     if layout.host == 0:
-        drawn = {name: [record.id for record in records] for name, records in found.splits.items()}
-        run.write(recipe, *((drawn, image_marks(found)) if found.split_is_ours else (None, None)))
+        run.write(recipe, StoredSplit.of(found) if found.split_is_ours else None)
         if resumed:
             run.checkpoints.set_aside(after=resumed.step)
         else:

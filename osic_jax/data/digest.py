@@ -1,0 +1,51 @@
+"""What a picture is known by: a digest of its decoded pixels.
+
+Runs and exports store these digests, so nothing here may change what it gives for a file, however the model's
+preprocessing changes. Metadata plays no part, the orientation tag included.
+"""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from osic_jax.data.colours import is_deep_colour, low_bytes
+from osic_jax.data.images import open_encoded
+
+DIGEST_BYTES = 8  # Of 37 million data sets of a million pictures, one has two that share a digest by chance.
+_MOST_PIXELS = 64_000_000  # A larger JPEG is decoded at an eighth of its width.
+_LARGE_PIXELS = 16_000_000
+_LARGE_PICTURE = threading.Lock()  # One at a time, so that memory doesn't grow with the number of threads.
+_ROWS = 256  # Converted at once, so that a picture is not held twice.
+
+
+def pixel_digest(data: bytes) -> str:
+    """The same for every file that decodes to these pixels, in any format."""
+    picture = open_encoded(data)
+    pixels = picture.width * picture.height
+    if pixels > _MOST_PIXELS:
+        picture.draft(None, (1, 1))
+    # A dark 16-bit picture may have all its content in the low bytes.
+    low = low_bytes(open_encoded(data)) if is_deep_colour(picture) else None
+    digest = hashlib.sha256()
+    with _LARGE_PICTURE if pixels > _LARGE_PIXELS else contextlib.nullcontext():
+        for layer in filter(None, (picture, low)):
+            for part in _parts(layer):
+                digest.update(part)
+            layer.close()
+    return digest.digest()[:DIGEST_BYTES].hex()
+
+
+def _parts(picture: Image.Image) -> Iterator[bytes]:
+    picture.load()
+    width, height = picture.size
+    yield f"{width}x{height}:".encode()
+    for top in range(0, height, _ROWS):
+        strip = picture.crop((0, top, width, min(top + _ROWS, height)))
+        if picture.mode.startswith(("I", "F")):  # More than 8 bits, which RGBA would clip.
+            yield np.asarray(strip).astype("<f4").tobytes()
+        else:
+            yield strip.convert("RGBA").tobytes()
