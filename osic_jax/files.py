@@ -14,7 +14,8 @@ def cache_dir() -> Path:
 
 def partial_beside(path: Path) -> Path:
     """A hidden name of this process's own, to write to before renaming."""
-    return path.with_name(f".{path.name}.{os.getpid()}.partial")
+    name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[:50]  # A name has 255 bytes at most.
+    return path.with_name(f".{name}.{os.getpid()}.partial")
 
 
 def write_text(path: Path, text: str) -> None:

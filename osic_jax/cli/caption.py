@@ -102,8 +102,8 @@ def run(args: argparse.Namespace) -> int:
             if found.error:
                 warn(found.error)
                 failed = True
-            elif args.sidecar:
-                outputs.write_sidecar(sidecars[path], found.captions)
+            elif args.sidecar and not outputs.write_sidecar(sidecars[path], found.captions):
+                failed = True
             if args.json:
                 entries.append(_entry(found, bool(args.n_best)))
             elif args.coco:

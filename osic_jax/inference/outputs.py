@@ -1,6 +1,7 @@
 """Captions in the forms that a spreadsheet, and our own readers, take: CSV rows and a text file beside a picture."""
 
 import csv
+import errno
 import functools
 import io
 import os
@@ -8,9 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from osic_jax.console import printable
+from osic_jax.console import printable, warn
 from osic_jax.data.sources.folders import has_image_suffix, list_folder
-from osic_jax.data.sources.readers.sidecar import pairs
+from osic_jax.data.sources.readers.sidecar import SUFFIXES, pairs
 from osic_jax.errors import OsicError
 from osic_jax.files import write_text
 
@@ -28,12 +29,14 @@ def csv_row(image: str, caption: str) -> bytes:
 
 
 def missing_sidecars(pictures: Sequence[str]) -> dict[str, Path]:
-    """Each picture that has no text file yet, and the file to write."""
+    """Each picture that has no .txt or .caption file yet, and the file to write."""
 
     @functools.cache
-    def survey(folder: Path) -> tuple[dict[str, str], Counter[str]]:
+    def survey(folder: Path) -> tuple[set[str], Counter[str]]:
         names = list_folder(folder, quiet=True)[0]
-        return pairs(names, ".txt"), Counter(Path(name).stem.lower() for name in names if has_image_suffix(name))
+        # A new .txt would be read in place of a person's .caption.
+        done = {picture for suffix in SUFFIXES for picture in pairs(names, suffix)}
+        return done, Counter(Path(name).stem.lower() for name in names if has_image_suffix(name))
 
     missing = {}
     for picture, path in zip(pictures, map(Path, pictures), strict=True):
@@ -48,6 +51,14 @@ def missing_sidecars(pictures: Sequence[str]) -> dict[str, Path]:
     return missing
 
 
-def write_sidecar(file: Path, captions: Sequence[str]) -> None:
-    if not os.path.lexists(file):  # Someone may have written one since the start.
-        write_text(file, "".join(" ".join(caption.split()) + "\n" for caption in captions))
+def write_sidecar(file: Path, captions: Sequence[str]) -> bool:
+    """False, after a warning, if the file system has no room for the name. The other pictures can still have theirs."""
+    try:
+        if not os.path.lexists(file):  # Someone may have written one since the start.
+            write_text(file, "".join(" ".join(caption.split()) + "\n" for caption in captions))
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        warn(f"Can't write {file}: its name is too long. Give the picture a shorter one.")
+        return False
+    return True

@@ -1,0 +1,28 @@
+import os
+
+from data.data_builders import captions, write
+
+from osic_jax.inference.outputs import missing_sidecars, write_sidecar
+
+
+def caption_folder(folder):
+    missing = missing_sidecars(sorted(str(file) for file in folder.iterdir() if file.suffix in (".jpg", ".png")))
+    return [write_sidecar(file, ["a model wrote this"]) for file in missing.values()]
+
+
+def test_a_persons_caption_file_is_not_hidden(tmp_path):
+    write(
+        tmp_path, {"a.caption": "My dog runs on the grass", "b.jpg.CAPTION": "My cat sits"}, ["a.jpg", "b.jpg", "c.jpg"]
+    )
+    assert caption_folder(tmp_path) == [True]
+    expected = {"a.jpg": ["My dog runs on the grass"], "b.jpg": ["My cat sits"], "c.jpg": ["a model wrote this"]}
+    assert captions(tmp_path) == expected
+
+
+def test_the_longest_names(tmp_path, capsys):
+    stem = os.pathconf(tmp_path, "PC_NAME_MAX") - len(".jpg")
+    # Twins need `.jpg.txt`, for which these have no room.
+    write(tmp_path, {}, ["a" * stem + ".jpg", "a" * stem + ".png", "b" * stem + ".jpg", "c.jpg"])
+    assert caption_folder(tmp_path) == [False, False, True, True]
+    assert "too long" in capsys.readouterr().err
+    assert sorted(captions(tmp_path)) == ["b" * stem + ".jpg", "c.jpg"]
