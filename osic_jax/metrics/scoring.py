@@ -12,6 +12,7 @@ from osic_jax.errors import OsicError
 from osic_jax.metrics import SCORES, official
 from osic_jax.metrics.java import JavaError
 from osic_jax.metrics.language import is_english
+from osic_jax.metrics.markers import warn_of_markers
 from osic_jax.metrics.paired import Tally
 from osic_jax.metrics.statistics import bootstrap_interval
 from osic_jax.metrics.units import CHARACTERS, split_into_units
@@ -53,6 +54,9 @@ def score_systems(
     if len(references) == 0 or any(isinstance(truths, str) or len(truths) == 0 for truths in references):
         raise ValueError("scoring needs at least one image, and a list of references for each")
     raw = list(chain.from_iterable(references))
+    warn_of_markers(raw, "references")
+    for captions in systems:
+        warn_of_markers(captions, "captions")
     tokenizer, (flat, *candidates) = split_into_units(raw, systems, tokenizer)
     if not any(flat):
         raise OsicError("The references hold no words, so there is nothing to score against. Check the data.")
