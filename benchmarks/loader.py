@@ -6,15 +6,12 @@ FOLDER holds full-size JPEG photographs. They are repeated to 1,000, and written
 """
 
 import argparse
-import functools
 import os
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow.parquet
 from shards import distinct, write_parquet, write_webdataset
 
 from osic_jax.config import DataOptions
@@ -22,24 +19,8 @@ from osic_jax.data.images import find_images
 from osic_jax.data.pipeline import Pixels, TrainingBatches
 from osic_jax.data.records import ImageSource
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.data.sources.readers.parquet_pages import ParquetImage
 
 IMAGES, BATCH, BATCHES = 1000, 8, 30
-
-
-@dataclass(frozen=True)
-class ThroughPyarrow:
-    """What our own index of Parquet's pages is measured against."""
-
-    image: ParquetImage
-    name = "a row"
-
-    def read(self) -> bytes:
-        with pyarrow.parquet.ParquetFile(self.image.shard) as file:
-            return file.read_row_group(self.image.group, ["image"])["image"][self.image.place]["bytes"].as_py()
-
-    def stamp(self) -> str:
-        return self.image.stamp()
 
 
 def write_files(folder: Path, samples: list[tuple[str, bytes, str]]) -> None:
@@ -53,8 +34,6 @@ WRITERS = {
     "folder": write_files,
     "webdataset": write_webdataset,
     "parquet": write_parquet,
-    "parquet, uncompressed": functools.partial(write_parquet, compression="none"),
-    "parquet, zstd": functools.partial(write_parquet, compression="zstd"),
 }
 
 
@@ -84,9 +63,6 @@ def main() -> None:
             options = DataOptions(str(Path(scratch, name)), val_fraction=0, test_fraction=0)
             records = sorted(open_dataset(options).splits["train"], key=lambda record: str(record.id))
             sources[name] = [record.image for record in records]
-            for image in sources[name]:
-                image.size()  # Training's check has indexed the shards by the time that it loads.
-        sources["parquet through pyarrow"] = list(map(ThroughPyarrow, sources["parquet"]))
         for size in (224, 384):
             compare(sources, size)
 

@@ -27,7 +27,7 @@ _DETAILS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "results", type=Path, metavar="RESULTS.json", help='a list of {"image_id": ..., "caption": ...}'
+        "results", type=Path, metavar="RESULTS", help='a JSON list of {"image_id": ..., "caption": ...}, or a table'
     )
     parser.add_argument("--references", required=True, metavar="PATH", help="a data set's folder or its captions file")
     parser.add_argument(

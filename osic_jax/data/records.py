@@ -80,6 +80,7 @@ class Example:
     group: str = ""  # A drawn split keeps the images of a group together, such as one patient's.
     where: str = ""  # The file and line, for messages.
     name: str = ""  # What the data calls a picture that is not given by its name.
+    row_id: int | str | None = None  # A bare `id` column, which may number the image or only the row.
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,7 @@ class Record:
     captions: tuple[str, ...]  # As written, not tokenized.
     where: str = field(default="", compare=False)  # The file and line that first name the image.
     group: str = field(default="", compare=False)
+    row_id: int | str | None = field(default=None, compare=False)  # As an `Example` has it.
     verdict: Verdict | None = field(default=None, compare=False)  # None until the image has been decoded.
     copies: tuple["Record", ...] = field(default=(), compare=False)  # Those that were merged into this one.
 
@@ -124,6 +126,7 @@ class Dataset:
     encodings: list[str] = field(default_factory=list)
     first: list[Record] = field(default_factory=list)  # A few, in the order that they were read.
     named_splits: tuple[str, ...] = ()  # Those that are as the data names them, and not drawn or drawn from.
+    uncaptioned: list[Record] = field(default_factory=list)  # Listed with no usable caption, and so in no split.
 
     # `check.usable` sets the rest.
     skipped: list[int | str] = field(default_factory=list)  # The ids that it took out of train.

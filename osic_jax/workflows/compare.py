@@ -18,11 +18,11 @@ from osic_jax.workflows.coverage import (
     Coverage,
     cover,
     match_results,
-    read_results,
     require_same_images,
     warn_of_doubts,
     whole_split,
 )
+from osic_jax.workflows.results import read_results
 
 if TYPE_CHECKING:
     from osic_jax.runs.trained import TrainedModel

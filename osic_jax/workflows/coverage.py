@@ -12,9 +12,8 @@ from osic_jax.console import warn
 from osic_jax.data.records import Dataset, Record
 from osic_jax.data.sources.copies import as_named
 from osic_jax.data.sources.readers.coco import id_in_name
-from osic_jax.data.sources.readers.textfile import read_text
 from osic_jax.errors import OsicError
-from osic_jax.metrics.results_file import Result, parse_results
+from osic_jax.metrics.results_file import Result
 
 _Id = int | str
 _MOST_NAMED = 10
@@ -30,10 +29,6 @@ class Coverage(NamedTuple):
     @property
     def summary(self) -> dict[str, Any]:
         return {"split": self.label, "missing_images": self.missing}
-
-
-def read_results(path: Path) -> list[Result]:
-    return parse_results(read_text(path), path)
 
 
 def whole_split(dataset: Dataset, split: str | None, source: str, ids: Collection[_Id] = ()) -> Coverage:
@@ -130,10 +125,15 @@ def match_results(
 def _match(results: Sequence[Result], path: Path, dataset: Dataset, source: str) -> dict[_Id, str]:
     """Each result's caption under the id of its record."""
     names, records = [result.image_id for result in results], _records(dataset, dataset.splits)
+    captioned = {record.id for record in records}
+    # Official results files cover every image, even one whose references were all flagged.
+    records += {record.id: record for record in dataset.uncaptioned if record.id not in captioned}.values()
     matches = _by_id_or_name(names, records)
     # For the whole file or not at all, since one image's number may be another's id.
     if not all(matches) and all(by_stem := _by_stem(names, records)):
         matches = by_stem
+    if not all(matches) and all(by_row_id := _by_row_id(names, records)):
+        matches = by_row_id
     found = list(zip(names, matches, strict=True))
     faults = []
     if unknown := [name for name, ids in found if not ids]:
@@ -151,7 +151,10 @@ def _match(results: Sequence[Result], path: Path, dataset: Dataset, source: str)
         faults.append(f"{path} has duplicate ids: {_some(repeated)}. Keep one caption an image.")
     if faults:
         raise OsicError("\n".join(faults))
-    return {ids[0]: result.caption for ids, result in zip(matches, results, strict=True)}
+    captions = {ids[0]: result.caption for ids, result in zip(matches, results, strict=True)}
+    if unscored := [key for key in captions if key not in captioned]:
+        warn(f"Left out {len(unscored):,} results for images that have no usable reference: {_some(unscored)}.")
+    return {key: caption for key, caption in captions.items() if key in captioned}
 
 
 def _by_id_or_name(names: Sequence[str], records: Sequence[Record]) -> list[list[_Id]]:
@@ -175,6 +178,11 @@ def _by_stem(names: Sequence[str], records: Sequence[Record]) -> list[list[_Id]]
     by_number = _index(records, lambda record: id_in_name(_file_name(record)))
     by_stem |= {str(number): ids for number, ids in by_number.items() if number is not None}
     return [by_stem.get(_plain(name), []) for name in names]
+
+
+def _by_row_id(names: Sequence[str], records: Sequence[Record]) -> list[list[_Id]]:
+    index = _index([record for record in records if record.row_id is not None], lambda record: str(record.row_id))
+    return [index.get(name, []) for name in names]
 
 
 def _index(records: Sequence[Record], key: Callable[[Record], Any]) -> dict[Any, list[_Id]]:

@@ -8,7 +8,8 @@ from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.metrics.further import check_metrics, try_metrics, with_metrics
 from osic_jax.metrics.scoring import score_captions
-from osic_jax.workflows.coverage import cover, match_results, read_results
+from osic_jax.workflows.coverage import cover, match_results
+from osic_jax.workflows.results import read_results
 
 
 def score_results(

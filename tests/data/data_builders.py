@@ -29,9 +29,10 @@ def damaged_in_the_middle(seed):
 
 
 def tar(members):
+    """From a dict, or from pairs if a name comes twice."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, content in members.items():
+        for name, content in members.items() if isinstance(members, dict) else members:
             data = content if isinstance(content, bytes) else content.encode()
             info = tarfile.TarInfo(name)
             info.size = len(data)
@@ -45,6 +46,21 @@ def parquet(columns, **options):
 
     buffer = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), buffer, **options)
+    return buffer.getvalue()
+
+
+def workbook(sheets, merged=()):
+    """`sheets` maps names to rows. `merged` has (first row, last row, text) in the first column."""
+    import xlsxwriter
+
+    buffer = io.BytesIO()
+    with xlsxwriter.Workbook(buffer, {"in_memory": True}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 0, row)
+            for first, last, text in merged:
+                sheet.merge_range(first, 0, last, 0, text)
     return buffer.getvalue()
 
 

@@ -204,5 +204,5 @@ def test_bad_options(tmp_path, options, message):
 def test_wrong_paths(tmp_path):
     with pytest.raises(OsicError, match=r"typo does not exist.*data\.path"):
         opened(tmp_path / "typo")
-    with pytest.raises(OsicError, match=r"only 2 images\.\nNot read as captions: text\.zip"):
+    with pytest.raises(OsicError, match=r"only 2 images\. The files in .*:\n  text\.zip: "):
         opened(write(tmp_path, {"text.zip": b"PK"}, numbered(2)))

@@ -186,7 +186,7 @@ def test_a_very_long_first_caption(tmp_path, name):
 
 def test_a_token_file_in_two_languages_is_not_mixed(tmp_path):
     write(tmp_path, {"c.txt": "a.jpg#en#0 A dog\na.jpg#de#0 Ein Hund\n"})
-    with pytest.raises(OsicError, match=r"en, de.*caption_column"):
+    with pytest.raises(OsicError, match=r"'en', 'de'.*caption_column"):
         opened(tmp_path)
     assert captions(tmp_path, caption_column="de") == {"a.jpg": ["Ein Hund"]}
 
@@ -203,7 +203,7 @@ def test_names_and_captions_line_by_line(tmp_path, entry):
 def test_multi30k(tmp_path):
     files = {"image_splits/train.txt": "a.jpg\nb.jpg\n", "image_splits/val.txt": "c.jpg\n"}
     files |= {f"raw/train.{n}.en": f"Dog {n}\nCat {n}\n" for n in (1, 2)} | {"raw/val.1.en": "A cow\n"}
-    write(tmp_path, files | {"raw/train.1.de": "Ein Hund\nEine Katze\n", "raw/val.1.de": "Eine Kuh\n"})
+    write(tmp_path / "data/task1", files | {"raw/train.1.de": "Ein Hund\nEine Katze\n", "raw/val.1.de": "Eine Kuh\n"})
     with pytest.raises(OsicError, match="caption_column=de"):
         opened(tmp_path)
     assert ids(opened(tmp_path, caption_column="en")) == {"train": ["a.jpg", "b.jpg"], "val": ["c.jpg"]}

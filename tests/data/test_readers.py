@@ -94,7 +94,7 @@ def test_karpathy_trains_on_restval_and_wins_over_cocos_own_split(tmp_path):
 
 def test_several_data_sets_in_one_folder_are_not_guessed_between(tmp_path):
     write(tmp_path, {f"dataset_{name}.json": karpathy({"a.jpg": "train"}) for name in ("coco", "flickr8k")})
-    with pytest.raises(OsicError, match=r"dataset_coco.json, dataset_flickr8k.json.*--config.data.path"):
+    with pytest.raises(OsicError, match=r"(?s)dataset_coco.json, dataset_flickr8k.json.*--config.data.path"):
         opened(tmp_path)
 
 
@@ -235,3 +235,13 @@ def test_images_for_the_coco_server(tmp_path):
         assert [(r.id, r.image.name, r.captions) for r in read_images_to_caption(tmp_path / path)] == expected
     with pytest.raises(OsicError, match=r"dog\.jpg has no COCO id"):
         read_images_to_caption(write(tmp_path, {}, ["test2014/dog.jpg"]) / "test2014")
+
+
+def test_a_token_file_whose_names_have_spaces(tmp_path):
+    write(tmp_path, {"c.txt": "my dog 1.jpg#0\tA dog\nmy dog 1.jpg#1\tSign #3 says left | right\n"})
+    assert captions(tmp_path) == {"my dog 1.jpg": ["A dog", "Sign #3 says left | right"]}
+
+
+def test_bars_in_the_last_column_of_a_file_that_also_has_quotes(tmp_path):
+    content = 'image_name| comment_number| comment\n1.jpg| 0| A "red" kite\n1.jpg| 1| Left | right\n'
+    assert captions(write(tmp_path, {"results.csv": content})) == {"1.jpg": ['A "red" kite', "Left | right"]}

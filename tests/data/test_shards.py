@@ -1,11 +1,13 @@
-"""Parquet and WebDataset, whose pictures are read where they lie."""
+"""Parquet and WebDataset, which hold their pictures."""
 
 import io
 import json
 import pickle
 import random
+import shutil
 import tarfile
-import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.images import load_image
 from osic_jax.data.pipeline import Pixels, TrainingBatches
 from osic_jax.data.sources.check import usable
-from osic_jax.data.sources.readers import parquet_pages, tar_members
+from osic_jax.data.sources.readers import parquet_cache, tar_members
 from osic_jax.errors import OsicError
 
 
@@ -36,40 +38,107 @@ def webdataset(numbers):
     )
 
 
-@pytest.mark.parametrize("version", ["1.0", "2.0"])
-@pytest.mark.parametrize("dictionary", [True, False])
-@pytest.mark.parametrize("codec", ["snappy", "none", "zstd", "gzip", "lz4", "brotli"])
-def test_any_parquet_value_is_read_as_it_was_written(tmp_path, codec, dictionary, version):
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"compression": codec} for codec in ("snappy", "none", "zstd", "gzip", "lz4", "brotli")),
+        *(
+            {"use_dictionary": False, "data_page_version": "2.0", "column_encoding": encoding}
+            for encoding in ("PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY")
+        ),
+    ],
+    ids=str,
+)
+def test_any_parquet_value_is_read_as_it_was_written(tmp_path, options):
     rng = random.Random(0)
-    values = [rng.randbytes(rng.choice([1, 500, 65_532, 150_000])) + b"abc" * rng.randrange(3000) for _ in range(20)]
-    values = rng.choices([*values, None], k=60)
+    values = [None if n % 7 == 3 else rng.randbytes(rng.choice([8, 500, 70_000])) for n in range(60)]
     columns = {"image": [{"bytes": v, "path": f"{n}.jpg"} for n, v in enumerate(values)], "split": ["val"] * 60}
-    options = {"row_group_size": 25, "write_batch_size": 4, "dictionary_pagesize_limit": 300_000}
-    options |= {"compression": codec, "use_dictionary": dictionary, "data_page_version": version}
-    write(tmp_path, {"a.parquet": parquet(columns | {"text": [f"Row {n}" for n in range(60)]}, **options)})
-    assert None in values
-    for record, value in zip(records(opened(tmp_path)), values, strict=True):
-        if value is None:
-            with pytest.raises(ValueError, match="holds no picture"):
-                record.image.read()
-        else:
-            assert pickle.loads(pickle.dumps(record.image)).read() == value
+    columns["text"] = [f"Row {n}" for n in range(60)]
+    write(tmp_path, {"a.parquet": parquet(columns, row_group_size=25, **options)})
+    # A row without bytes names a file.
+    files = {f"{n}.jpg": picture(n) for n, value in enumerate(values) if value is None}
+    write(tmp_path, files)
+    read = {r.captions[0]: pickle.loads(pickle.dumps(r.image)).read() for r in records(opened(tmp_path))}
+    assert read == {f"Row {n}": value or files[f"{n}.jpg"] for n, value in enumerate(values)}
 
 
-def test_one_picture_costs_neither_its_row_groups_memory_nor_its_bytes(tmp_path, monkeypatch):
-    values = [random.Random(n).randbytes(100_000) for n in range(200)]
-    images = [{"bytes": value, "path": f"{n}.jpg"} for n, value in enumerate(values)]
-    write(tmp_path, {"a.parquet": parquet({"image": images, "text": ["A dog", "A cat"] * 100, "split": ["val"] * 200})})
-    image = records(opened(tmp_path))[150].image
-    tracemalloc.start()
-    assert image.read() == values[150]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2_000_000
-    # Another process takes the index from the cache.
-    parquet_pages._index.cache_clear()
-    monkeypatch.setattr(parquet_pages, "_scan", lambda *_: pytest.fail("Scanned again."))
-    assert image.read() == values[150]
+def test_parquet_is_copied_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    write(tmp_path, {"a.parquet": hugging_face([1, 2])})
+    first = records(opened(tmp_path))[0].image
+    with monkeypatch.context() as patch:
+        patch.setattr(parquet_cache, "_write", lambda *_: pytest.fail("Copied again."))
+        assert records(opened(tmp_path))[0].image == first
+    write(tmp_path, {"a.parquet": hugging_face([3, 4, 5])})
+    assert {record.image.read() for record in records(opened(tmp_path))} == {picture(n) for n in (3, 4, 5)}
+    assert not Path(first.copy).exists()
+
+
+def test_a_damaged_copy_of_parquet_gives_no_picture(tmp_path):
+    write(tmp_path, {"a.parquet": hugging_face([1, 2])})
+    image = records(opened(tmp_path))[0].image
+    whole = image.read()
+    copy = Path(image.copy)
+    copy.write_bytes(bytes(copy.stat().st_size))
+    with pytest.raises(ValueError, match="cache is damaged"):
+        image.read()
+    copy.write_bytes(b"cut short")
+    assert records(opened(tmp_path))[0].image.read() == whole
+
+
+def test_parquet_is_not_copied_to_a_full_disk(tmp_path, monkeypatch):
+    write(tmp_path, {"data/a.parquet": hugging_face([1, 2])})
+    monkeypatch.setenv("OSIC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=len(picture(1))))
+    with pytest.raises(OsicError, match=r"free.*OSIC_CACHE_DIR"):
+        opened(tmp_path / "data")
+    assert not any(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("column", ["md5", "image_id"])
+def test_bytes_that_are_no_picture(tmp_path, column):
+    columns = {"file_name": ["a.jpg"], "text": ["A dog"], column: [bytes(range(16))]}
+    write(tmp_path, {"rows.parquet": parquet(columns)}, ["a.jpg"])
+    assert records(opened(tmp_path))[0].image.read() == picture("a.jpg")
+
+
+def pairs_of(path, **options):
+    return {record.image.read(): record.captions for record in records(opened(path, **options))}
+
+
+def sample(key, number, image="jpg", text="txt"):
+    return [(f"{key}.{image}", picture(number)), (f"{key}.{text}", f"Picture {number}")]
+
+
+SHARDS = {
+    "keys that restart": tar(sample(0, 1) + sample(1, 2) + sample(0, 3) + sample(1, 4)),
+    "a key twice in a row": tar(sample(0, 1) + sample(1, 2) + sample(1, 3) + sample(2, 4)),
+    "joined by cat": tar(sample(0, 1) + sample(1, 2)) + tar(sample(0, 3) + sample(1, 4)),
+    "dotted suffixes": tar([file for n in range(1, 5) for file in sample(n, n, "image.JPG", "caption.txt")]),
+    "dotted names": tar([file for n in range(1, 5) for file in sample(f"v1.0/fig.{n}", n)]),
+    "a folder in no order": tar([sample(n, n)[part] for part in (1, 0) for n in range(1, 5)]),
+}
+
+
+@pytest.mark.parametrize("layout", SHARDS)
+def test_each_sample_has_its_own_picture_and_caption(tmp_path, layout):
+    write(tmp_path, {"0.tar": SHARDS[layout]})
+    assert pairs_of(tmp_path) == {picture(n): (f"Picture {n}",) for n in range(1, 5)}
+    assert len({record.id for record in records(opened(tmp_path))}) == 4
+
+
+def test_a_picture_without_text_takes_none_from_a_later_sample_of_its_key(tmp_path):
+    write(tmp_path, {"0.tar": tar(sample(0, 1)[:1] + sample(1, 2) + sample(0, 3))})
+    assert pairs_of(tmp_path) == {picture(n): (f"Picture {n}",) for n in (2, 3)}
+
+
+def test_rival_suffixes_are_not_chosen_between(tmp_path):
+    members = {"0.left.jpg": picture(1), "0.right.jpg": picture(2), "0.en.txt": "A dog", "0.de.txt": "Ein Hund"}
+    write(tmp_path, {"0.tar": tar(members)})
+    with pytest.raises(OsicError, match=r"'left.jpg', 'right.jpg'.*image_column"):
+        opened(tmp_path)
+    with pytest.raises(OsicError, match=r"'en.txt', 'de.txt'.*caption_column"):
+        opened(tmp_path, image_column="right.jpg")
+    assert pairs_of(tmp_path, image_column="right.jpg", caption_column="de.txt") == {picture(2): ("Ein Hund",)}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +157,7 @@ def test_shards_of_each_split(tmp_path, name):
 
 def test_subsets_of_a_hub_data_set_are_not_mixed(tmp_path):
     write(tmp_path, {f"{subset}/train-0.parquet": hugging_face([1, 2]) for subset in ("de", "en")})
-    with pytest.raises(OsicError, match="several data sets"):
+    with pytest.raises(OsicError, match=r"could hold the captions: de/.*, en/"):
         opened(tmp_path)
 
 

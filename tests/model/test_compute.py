@@ -12,8 +12,7 @@ from osic_jax.config import Config
 from osic_jax.inference.search import inference_compute
 from osic_jax.model import layers
 from osic_jax.model.kernels import fused_attention, narrow
-from osic_jax.model.kernels.products import batched_product
-from osic_jax.model.kernels.products import bfloat16_product
+from osic_jax.model.kernels.products import batched_product, bfloat16_product
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
 from osic_jax.training.learner import choose_compute

@@ -13,7 +13,7 @@ from osic_jax.config import DataOptions
 from osic_jax.config.components import is_code
 from osic_jax.console import progress
 from osic_jax.data.records import SPLITS, Dataset, ImageFile, Problem, Record
-from osic_jax.data.sources import splits
+from osic_jax.data.sources import explain, splits
 from osic_jax.data.sources.copies import is_only_a_row, merge_copies
 from osic_jax.data.sources.discover import Source, discover, existing_path
 from osic_jax.data.sources.draw import History, settle
@@ -21,6 +21,7 @@ from osic_jax.data.sources.identify import identify
 from osic_jax.data.sources.listing import Entry, Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
+from osic_jax.data.sources.split_lists import split_by_lists
 from osic_jax.data.sources.verdicts import cache_key, judged
 from osic_jax.errors import OsicError
 
@@ -40,6 +41,7 @@ class _Contents:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     encodings: list[str] = field(default_factory=list)
+    uncaptioned: list[Record] = field(default_factory=list)
 
     def has_images(self) -> bool:
         return any(entry.image for entry in self.entries)
@@ -47,7 +49,7 @@ class _Contents:
     def record(self, entry: Entry) -> Record:
         assert entry.id is not None
         image = entry.image or ImageFile(expected_path(entry, self.images))
-        return Record(entry.id, image, tuple(entry.captions), entry.where, entry.group)
+        return Record(entry.id, image, tuple(entry.captions), entry.where, entry.group, entry.row_id)
 
 
 def open_dataset(
@@ -73,6 +75,7 @@ def open_dataset(
         encodings=list(dict.fromkeys(contents.encodings)),
         first=[contents.record(entry) for entry in entries[:_FIRST]],
         named_splits=tuple(split for split in records if split != "train" or "val" in records),
+        uncaptioned=contents.uncaptioned,
     )
     for split in ("val", "test"):
         if history.merges_copies and any(map(is_only_a_row, records.get(split, ()))):
@@ -162,15 +165,16 @@ def _read(options: DataOptions, download: bool) -> _Contents:
             chosen = [rival for rival in others if rival.has_images()]
     chosen = chosen or likeliest
     if len(chosen) > 1:
-        names = ", ".join(os.path.relpath(rival.files[0], os.path.expanduser(options.path)) for rival in chosen[:8])
-        raise OsicError(
-            f"{options.path} holds several data sets: {names}. Pass one file or folder as --config.data.path."
-        )
+        root = Path(options.path).expanduser()
+        names = ", ".join(os.path.relpath(rival.files[0], root) for rival in chosen[:8])
+        raise explain.rivals_found(f"Any of these could hold the captions: {names}.", root, options)
     contents = chosen[0]
     if not contents.entries:
         first = "".join(f"\n{problem.where}: {problem.what}" for problem in contents.problems[:3])
         read_by = f", as {options.format} reads it" * is_code(options.format)
         raise OsicError(f"{contents.files[0]} holds no image with a caption{read_by}.{first}")
+    if not contents.has_images() and not is_code(options.format):
+        explain.require_file_names(contents.entries, options)
     sample = [caption for entry in contents.entries[:200] for caption in entry.captions]
     if not any(map(str.isalpha, "".join(sample))):
         raise OsicError(
@@ -211,13 +215,15 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
                     entries.append(entry)
                 else:
                     problems.append(Problem(entry.where, f"{entry.name or 'it'} has no caption, so it is left out"))
+                    own_id = entry.name if entry.id is None else entry.id
+                    contents.uncaptioned.append(Record(own_id, ImageFile(entry.name), (), row_id=entry.row_id))
             advance()
     if others := [os.path.relpath(file, source.root) for file in source.passed_over]:
         contents.notes.append(f"Not read: {', '.join(others[:5])}{', ...' * (len(others) > 5)}.")
     lists = []
     if not any(entry.split for entry in entries):
         folders = [source.root, *(file.parent for file in source.files if file != source.root)]
-        lists = splits.split_by_lists(entries, folders, options, problems)
+        lists = split_by_lists(entries, folders, options, problems)
         if not lists:
             splits.split_by_folders(entries)
     problems += locate(entries, source.root, images, contents.notes)

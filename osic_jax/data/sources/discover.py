@@ -2,32 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from osic_jax.config import DataOptions
 from osic_jax.config.components import is_code
-from osic_jax.data.sources.folders import has_image_suffix, is_image, walk
+from osic_jax.data.sources import explain
+from osic_jax.data.sources.folders import CAPTIONS_DEPTH, has_image_suffix, is_image, walk
 from osic_jax.data.sources.names import IMAGE_ENDING, split_in, split_of_folder, without_split
-from osic_jax.data.sources.readers import READERS, lines, parquet, sidecar, tfds
+from osic_jax.data.sources.readers import READERS, lines, sidecar, tfds, workbook
 from osic_jax.data.sources.readers.jsonfile import is_json
 from osic_jax.data.sources.readers.textfile import PEEK_BYTES, Fit, peek, read_bytes
 from osic_jax.errors import OsicError
 
-_TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".tab", ".psv", ".txt", ".token", ".caption")
-_OTHER_SUFFIXES = (".zip", ".gz", ".tgz", ".xlsx", ".arrow", ".rtf", ".docx", ".pkl")
-_DEPTH = 3
+_JSON_SUFFIXES = (".json", ".jsonl", ".jsonlines", ".ndjson")
+_TEXT_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".tab", ".psv", ".txt", ".token", ".caption")
 _MOST_FILES_TO_TRY = 300  # In one folder. More than that are labels or logs, one for each image.
-_NOT_READ = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unzip it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
-    b"{\\rtf": "RTF. Save it as plain text",
-    b"\x1f\x8b": "compressed. Unpack it first",
-    b"\xff\xff\xff\xff": "an Arrow file. Save it with the data set's `to_parquet`",
-    b"\x80": "a pickle, which is never loaded. Save it as CSV or JSON",
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-}
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,7 @@ class _Candidate:
 
     @property
     def is_shard(self) -> bool:
-        return bool(READERS[self.format].suffix)
+        return READERS[self.format].sharded
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -102,7 +93,7 @@ def discover(options: DataOptions, download: bool) -> Iterator[list[Source]]:
     elif path.is_dir():
         yield from _in_folder(path, options)
     elif path.is_file():
-        yield [_whole(_format_of_file(path, options), path)]
+        yield [_whole(format_of_file(path, options), path)]
     else:
         raise OsicError(f"{path} is not a regular file. Save the captions to one.")
 
@@ -111,11 +102,12 @@ def _whole(format: str, path: Path) -> Source:
     return Source(format, path if path.is_dir() else path.parent, {path: (format, "")})
 
 
-def _format_of_file(path: Path, options: DataOptions) -> str:
+def format_of_file(path: Path, options: DataOptions) -> str:
     start = read_bytes(path, count=262)
-    for signature, what in _NOT_READ.items():
-        if start.startswith(signature):
-            raise OsicError(f"{path} is {what}.")
+    if options.format == "workbook" or (options.format == "auto" and path.name.lower().endswith(workbook.SUFFIXES)):
+        return "workbook"
+    if what := explain.never_read(path):
+        raise OsicError(f"{path} is {what}.")
     if is_image(path):
         raise OsicError(f"{path} is an image. Pass the data set's folder or its captions file.")
     if options.format in ("sidecar", "tfds"):
@@ -136,8 +128,8 @@ def _format_of_file(path: Path, options: DataOptions) -> str:
 def _detect(path: Path, options: DataOptions) -> tuple[str, Fit]:
     allowed = {name: reader for name, reader in READERS.items() if options.format in ("auto", name)}
     for name, reader in allowed.items():
-        if reader.suffix and path.name.lower().endswith(reader.suffix):
-            return name, parquet.fit(path) if name == "parquet" else Fit.SURE
+        if path.name.lower().endswith(reader.suffixes):
+            return name, reader.fit(path, options) if reader.fit else Fit.SURE
     best = "", Fit.NO
     # The first caption alone may be longer than the first look.
     for size in (PEEK_BYTES, 64 * PEEK_BYTES)[: 1 + (path.stat().st_size > PEEK_BYTES)]:
@@ -158,33 +150,40 @@ def _in_folder(root: Path, options: DataOptions) -> Iterator[list[Source]]:
     if options.format in ("sidecar", "lines"):
         yield [_whole(options.format, root)]
         return
-    candidates, passed_over, images, has_sidecars = _survey(root, options)
+    candidates, workbooks, images, has_sidecars = _survey(root, options)
     sure = [candidate for candidate in candidates if candidate.fit == Fit.SURE]
     readings = [[c for c in sure if not c.is_shard], [c for c in sure if c.is_shard]]
-    yield from (_families(pool, root) for pool in readings if pool)
+    yield from (_families(pool, root, options, workbooks) for pool in readings if pool)
     if has_sidecars and options.format == "auto":
-        yield [_whole("sidecar", root)]
+        others = [candidate.path for candidate in candidates if candidate.fit >= Fit.MAYBE]
+        yield [Source("sidecar", root, {root: ("sidecar", "")}, others + workbooks)]
         return
+    if not sure:  # A workbook is slow to look into, and a CSV beside one was most likely saved from it for us.
+        candidates += _candidates(workbooks, root, options)
+        if sure := [candidate for candidate in candidates if candidate.fit == Fit.SURE]:
+            yield _families(sure, root, options)
+            return
     if maybe := [candidate for candidate in candidates if candidate.fit == Fit.MAYBE]:
-        yield from [] if sure else [_families(maybe, root)]
+        yield from [] if sure else [_families(maybe, root, options)]
     elif readings[0]:
         return
     elif options.format == "auto" and lines.find(root, options):
         yield [_whole("lines", root)]
     elif faint := [c for c in candidates if c.fit == Fit.FAINT and (images or c.is_shard)]:
-        yield _families(faint, root)
+        yield _families(faint, root, options)
     elif not sure:
-        raise _nothing_found(root, images, passed_over + [candidate.path for candidate in candidates], options)
+        raise explain.nothing_found(root, images, options)
 
 
 def _survey(root: Path, options: DataOptions) -> tuple[list[_Candidate], list[Path], int, bool]:
-    """The files that may hold captions, those that don't, the number of images, and whether any has a sidecar."""
-    candidates, passed_over = [], []
-    images, has_sidecars = 0, False
-    for folder, names in walk(root, _DEPTH):
+    """The files that may hold captions, the workbooks, the number of images, and whether any has a sidecar."""
+    files: list[Path] = []
+    workbooks: list[Path] = []
+    images = 0
+    has_sidecars = False
+    for folder, names in walk(root, CAPTIONS_DEPTH):
         stems = {key for name in filter(has_image_suffix, names) for key in (name, os.path.splitext(name)[0])}
         images += sum(map(has_image_suffix, names))
-        passed_over += [folder / name for name in names if name.lower().endswith(_OTHER_SUFFIXES)]
         sidecars = {text for suffix in sidecar.SUFFIXES for text in sidecar.pairs(names, suffix).values()}
         has_sidecars |= bool(sidecars)
         texts = [name for name in names if name.lower().endswith(_TEXT_SUFFIXES)]
@@ -193,17 +192,18 @@ def _survey(root: Path, options: DataOptions) -> tuple[list[_Candidate], list[Pa
         skipped = companions if len(companions) > 1 else sidecars
         # Flickr8k ships a second token file, with every word reduced to its lemma.
         texts = [name for name in texts if name not in skipped and ".lemma." not in name][:_MOST_FILES_TO_TRY]
-        for path in (folder / name for name in texts + [n for n in names if n.lower().endswith((".tar", ".parquet"))]):
-            readable = os.access(path, os.R_OK) or path.suffix in (".tar", ".parquet")
-            format, fit = _detect(path, options) if readable else ("", Fit.NO)
-            if fit:
-                candidates.append(_Candidate(path, format, fit, folder.relative_to(root)))
-            else:
-                passed_over.append(path)
-    return candidates, passed_over, images, has_sidecars
+        files += [folder / name for name in texts if os.access(folder / name, os.R_OK)]
+        files += [folder / name for name in names if name.lower().endswith((".tar", ".parquet"))]
+        workbooks += [folder / name for name in names if name.lower().endswith(workbook.SUFFIXES)]
+    return _candidates(files, root, options), workbooks, images, has_sidecars
 
 
-def _families(pool: list[_Candidate], root: Path) -> list[Source]:
+def _candidates(files: Sequence[Path], root: Path, options: DataOptions) -> list[_Candidate]:
+    found = (_Candidate(path, *_detect(path, options), path.parent.relative_to(root)) for path in files)
+    return [candidate for candidate in found if candidate.fit]
+
+
+def _families(pool: list[_Candidate], root: Path, options: DataOptions, unread: Sequence[Path] = ()) -> list[Source]:
     best = min(candidate.rank for candidate in pool)
     leaders = [candidate for candidate in pool if candidate.rank == best]
     # `train.csv` and `val.csv` say more than the `all.csv` that they were cut from.
@@ -222,15 +222,16 @@ def _families(pool: list[_Candidate], root: Path) -> list[Source]:
             # A file further down is a copy or a backup.
             homes = {(member.split, member.inside) for member in members}
             members = _without_rivals(
-                [m for m in members if all((m.split, up) not in homes for up in m.inside.parents)]
+                [m for m in members if all((m.split, up) not in homes for up in m.inside.parents)], options
             )
         files = {member.path: (member.format, member.split) for member in members}
         if not any(set(source.files) == set(files) for source in sources):
-            sources.append(Source(family[0], root, files, [c.path for c in pool if c.path not in files]))
+            others = [candidate.path for candidate in pool if candidate.path not in files]
+            sources.append(Source(family[0], root, files, [*others, *unread]))
     return sources
 
 
-def _without_rivals(members: list[_Candidate]) -> list[_Candidate]:
+def _without_rivals(members: list[_Candidate], options: DataOptions) -> list[_Candidate]:
     """Numbered parts of a split belong together; `train.csv` and `train_small.csv` do not."""
     places: dict[tuple[Path, str], list[_Candidate]] = {}
     for member in members:
@@ -241,25 +242,11 @@ def _without_rivals(members: list[_Candidate]) -> list[_Candidate]:
             # LAVIS keeps `val_gt.json`, with ids alone, for scoring what `val.json` lists.
             rivals = [rival for rival in rivals if re.search(IMAGE_ENDING, peek(rival.path)[0])] or rivals
         if len({re.sub(r"\d+", "0", rival.path.name) for rival in rivals}) > 1:
-            raise OsicError(
-                f"{rivals[0].path} and {rivals[-1].path.name} both look like the {split} captions. Move one out of "
-                "the folder, or pass one file as the path (--config.data.path)."
-            )
+            cause = f"{rivals[0].path} and {rivals[-1].path.name} both look like the {split} captions."
+            raise explain.rivals_found(cause, rivals[0].path.parent, options)
         kept += rivals
     return [member for member in members if member in kept]
 
 
 def _unnumbered(name: str) -> str:
     return re.sub(r"[0-9a-f]{8,}|\d+|[-_]of[-_]|[-_]", "", name)
-
-
-def _nothing_found(root: Path, images: int, passed_over: list[Path], options: DataOptions) -> OsicError:
-    kind = "" if options.format == "auto" else f" in the format {options.format} (--config.data.format)"
-    message = f"Found no captions{kind} in {root}" + (f", only {images:,} images." if images else ".")
-    if passed_over:
-        names = ", ".join(str(path.relative_to(root)) for path in passed_over[:5])
-        message += f"\nNot read as captions: {names}. Pass one as the path (--config.data.path) to see why."
-    return OsicError(
-        f"{message}\nExpected a Karpathy or COCO JSON file, a Flickr token file, a CSV, TSV, JSON, JSON Lines or "
-        "Parquet file with an image and a caption column, WebDataset shards, or a .txt file beside each image."
-    )

@@ -11,6 +11,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
     *(".ppm", ".pgm", ".avif", ".jp2", ".heic", ".heif", ".hif"),
 )
+CAPTIONS_DEPTH = 3  # How many folders down a captions file is looked for.
 JPEG_START = b"\xff\xd8\xff"
 _SIGNATURES = (JPEG_START, b"\x89PNG\r\n", b"GIF87a", b"GIF89a")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
@@ -40,7 +41,7 @@ def list_folder(folder: Path, quiet: bool = False) -> tuple[list[str], list[str]
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.startswith(".") or entry.name in _LITTER:
+                if entry.name.startswith((".", "~$")) or entry.name in _LITTER:
                     continue
                 if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry)):
                     files.append(entry.name)
@@ -63,8 +64,12 @@ def is_image(path: Path) -> bool:
             head = file.read(12)
     except OSError:
         return False
-    if head.startswith(_TIFF_SIGNATURES):
-        return not path.suffix  # Cameras' raw files begin the same way.
-    if head[4:] in (b"ftypheic", b"ftypheix", b"ftypavif"):
+    if head.startswith(_TIFF_SIGNATURES) and path.suffix:  # Cameras' raw files begin the same way.
+        return False
+    return starts_as_image(head)
+
+
+def starts_as_image(data: bytes) -> bool:
+    if data[4:12] in (b"ftypheic", b"ftypheix", b"ftypavif"):
         return True
-    return head.startswith(_SIGNATURES) or (head[:4], head[8:]) == (b"RIFF", b"WEBP")
+    return data.startswith(_SIGNATURES + _TIFF_SIGNATURES) or (data[:4], data[8:12]) == (b"RIFF", b"WEBP")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.data.records import Example, ImageSource, Problem
-from osic_jax.data.sources.names import MISSING, is_true, meaning, split_in, split_named
+from osic_jax.data.sources.names import MISSING, caption_key, is_true, meaning, split_in, split_named
 from osic_jax.errors import OsicError
 
 MOST_CAPTIONS = 200  # Of one training image. They share a row, whose attention is quadratic.
@@ -53,6 +53,7 @@ class Entry:
     captions: list[str]
     image: ImageSource | None = None
     group: str = ""
+    row_id: int | str | None = None
 
 
 class Listing:
@@ -94,7 +95,7 @@ class Listing:
             key, name = image.name, example.name
         entry = self._entries.get((key, split))
         if entry is None:
-            entry = Entry(name, *self._at, example.where, example.id, split, [], image, example.group)
+            entry = Entry(name, *self._at, example.where, example.id, split, [], image, example.group, example.row_id)
             self._entries[key, split] = entry
         return entry
 
@@ -120,8 +121,8 @@ class Listing:
         elif isinstance(value, dict):
             if flags := [flag for flag in meaning("flag", map(str, value)) if is_true(value[flag])]:
                 return self._add(flagged(where, flags[0]))
-            if keys := [key for key in ("raw", "caption", "text") if key in value]:
-                return self._caption(entry, value[keys[0]], where, depth + 1)
+            if key := caption_key(value):
+                return self._caption(entry, value[key], where, depth + 1)
             fault = "the caption of {} is not text"
         elif isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return entry.captions.append(str(value))

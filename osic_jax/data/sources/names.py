@@ -1,7 +1,8 @@
 """What names mean: those of columns and keys, of splits, and of images. Every reader asks here."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from osic_jax.data.sources.folders import IMAGE_SUFFIXES
 
@@ -22,6 +23,13 @@ _COLUMNS = {
     "answer": (r"(responses?|answers?|outputs?|completion|assistant|suffix)\d*", r"targets?|targettext"),
     "question": (r"(prompt|questions?|instructions?|query|input|user|system|prefix)\d*",),
     "dialogue": (r"conversations?|messages|dialog(ue)?s?|texts",),
+    # In a table of results, what the model wrote, and the references that may stand beside it.
+    "prediction": (
+        r"(model)?(pred(ict(ed|ion))?|gen(erat(ed|ion))?|hyp(othesis)?)s?(caption|text|answer|report)?s?",
+        r"model(caption|output|answer|response)|candidate|captionpred(icted)?",
+    ),
+    "reference": (r"(gts?|gold|true|truth|groundtruth|ref(erence)?s?|targets?|labels?|human)(caption|text)?s?\d*",),
+    "language": (r"(caption|text)?(lang|language|locale)(code|id)?",),
     "id": (r"cocoid", r"imageid"),
     "split": (r"split", r"set|subset|partition"),
     "flag": (r"(is|was)?(precanned|rejected|cancell?ed|flagged)",),  # Where it is true, the caption is left out.
@@ -38,6 +46,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_MOST_QUOTED = 60
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INTEGER = re.compile(r"0|[1-9][0-9]{0,17}")
 
@@ -57,6 +66,19 @@ def meaning(what: str, names: Iterable[str]) -> list[str]:
         if found := [name for name, bare in short.items() if pattern.fullmatch(bare)]:
             return found
     return []
+
+
+def caption_key(item: Mapping[Any, Any]) -> str | None:
+    """Under which key an object that stands for one caption has its text."""
+    if usual := [key for key in ("raw", "caption", "text") if key in item]:
+        return usual[0]
+    keys = meaning("caption", map(str, item))
+    return keys[0] if len(keys) == 1 else None
+
+
+def quoted(names: Sequence[str]) -> str:
+    """For a message."""
+    return ", ".join(repr(name[:40]) for name in names[:_MOST_QUOTED]) + ", ..." * (len(names) > _MOST_QUOTED)
 
 
 def names_an_image(value: object) -> bool:

@@ -17,6 +17,7 @@ from osic_jax.data.sources.readers import (
     table,
     tfds,
     webdataset,
+    workbook,
 )
 from osic_jax.data.sources.readers.textfile import Fit
 
@@ -25,7 +26,9 @@ from osic_jax.data.sources.readers.textfile import Fit
 class Reader:
     read: Callable[[Path, DataOptions], Iterable[Item]]
     detect: Callable[[str, str, DataOptions], Fit] | None = None  # From the start and the end of a text file.
-    suffix: str = ""  # Of a binary file. With neither of the two, it reads a folder.
+    suffixes: tuple[str, ...] = ()  # Of a binary file. With neither of the two, it reads a folder.
+    fit: Callable[[Path, DataOptions], Fit] | None = None  # Of such a file, if its suffix is not enough.
+    sharded: bool = False
     benchmark: bool = False  # In a folder with several kinds of captions file, these come first, in order.
 
 
@@ -35,8 +38,9 @@ READERS = {
     "flickr": Reader(flickr.read, flickr.detect, benchmark=True),
     "json": Reader(json_rows.read, json_rows.detect),
     "table": Reader(table.read, table.detect),
-    "webdataset": Reader(webdataset.read, suffix=".tar"),
-    "parquet": Reader(parquet.read, suffix=".parquet"),
+    "webdataset": Reader(webdataset.read, suffixes=(".tar",), sharded=True),
+    "parquet": Reader(parquet.read, suffixes=(".parquet",), fit=parquet.fit, sharded=True),
+    "workbook": Reader(workbook.read, suffixes=workbook.SUFFIXES, fit=workbook.fit),
     "sidecar": Reader(sidecar.read),
     "lines": Reader(lines.read),
     "tfds": Reader(tfds.read),

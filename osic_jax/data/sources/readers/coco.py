@@ -10,6 +10,7 @@ from osic_jax.data.records import Example, Problem
 from osic_jax.data.sources.listing import Encoding, Item, flagged
 from osic_jax.data.sources.names import as_id, is_true, meaning
 from osic_jax.data.sources.readers import json_rows
+from osic_jax.data.sources.readers.cells import require_one_language
 from osic_jax.data.sources.readers.jsonfile import JsonFile, is_json
 from osic_jax.data.sources.readers.textfile import Fit, read_decoded, read_text
 from osic_jax.errors import OsicError
@@ -41,7 +42,18 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
         return
     names = yield from _images(value["images"], path)
     notes, name = value["annotations"], str(path)
-    flags = meaning("flag", {key: None for note in notes if isinstance(note, dict) for key in note})
+    keys = {key: None for note in notes if isinstance(note, dict) for key in note}
+    flags = meaning("flag", keys)
+    caption_key = options.caption_column or "caption"
+    language_key = next(iter(meaning("language", keys)), None)
+    stated = (note.get(language_key) for note in notes if isinstance(note, dict)) if language_key else ()
+    languages = list(dict.fromkeys(str(language) for language in stated if language))
+    unwanted: list[str] = []
+    if set(caption_key.split(",")) <= set(languages):
+        unwanted = [language for language in languages if language not in caption_key.split(",")]
+        caption_key = "caption"
+    else:
+        require_one_language(languages, path)
     for index, note in enumerate(notes):
         where = f"{name}, annotations[{index}]"
         image_id = as_id(note.get("image_id")) if isinstance(note, dict) else None
@@ -49,8 +61,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
             yield Problem(where, f'image_id {image_id} is not among the "images", so it is skipped')
         elif flags and (raised := [flag for flag in flags if is_true(note.get(flag))]):
             yield flagged(where, raised[0])
-        else:
-            yield Example(names[image_id], note.get(options.caption_column or "caption"), where=where)
+        elif not (unwanted and str(note.get(language_key)) in unwanted):
+            yield Example(names[image_id], note.get(caption_key), where=where)
 
 
 def read_images(path: Path) -> Iterator[Item]:

@@ -8,14 +8,16 @@ from pathlib import Path
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.listing import Encoding, Item
 from osic_jax.data.sources.names import CAPTION_NUMBER, IMAGE_ENDING
+from osic_jax.data.sources.readers.cells import require_one_language
 from osic_jax.data.sources.readers.table import read_table
 from osic_jax.data.sources.readers.textfile import Fit, read_decoded
-from osic_jax.errors import OsicError
 
 # Some copies have had their tabs turned into spaces.
-_KEY = re.compile(rf"^([^\s,;|#]+(?:{IMAGE_ENDING}|{CAPTION_NUMBER}))(?:(?<=\d)\t|[ \xa0]+(?![\s,;|]))", re.MULTILINE)
+_NAME = rf"[^\s,;|#]+(?:{IMAGE_ENDING}|{CAPTION_NUMBER})"
+_SPACED_NAME = rf"[^\t\n,;|#]+(?<=\w){CAPTION_NUMBER}(?=\t)"
+_KEY = re.compile(rf"^({_NAME}|{_SPACED_NAME})(?:(?<=\d)\t|[ \xa0]+(?![\s,;|]))", re.MULTILINE)
 _BARE_KEY = re.compile(r'^((?=[^\s\d]*+\d)[^\s,;|#"]++)[ \t]++(?=[^\t\n]*+$)(?=.*?[^\W\d])', re.MULTILINE)
-_LANGUAGE = re.compile(r"^[^\s#]+#([A-Za-z][\w-]*)#\d+\t.*", re.MULTILINE)
+_LANGUAGE = re.compile(r"^[^\t\n#]+#([A-Za-z][\w-]*)#\d+\t.*", re.MULTILINE)
 
 
 def detect(head: str, tail: str, options: DataOptions) -> Fit:
@@ -30,11 +32,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
     if wanted in languages:
         text = _LANGUAGE.sub(lambda line: line[0] if line[1] == wanted else "", text)
         options = dataclasses.replace(options, caption_column="")
-    elif len(languages) > 1:
-        raise OsicError(
-            f"{path} has captions in several languages: {', '.join(languages[:12])}. "
-            f"Choose one, as in --config.data.caption_column={languages[0]}."
-        )
+    else:
+        require_one_language(languages, path)
     yield from read_table(text, path, options)
 
 

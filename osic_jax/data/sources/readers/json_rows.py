@@ -8,7 +8,7 @@ from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.listing import Encoding, Item
-from osic_jax.data.sources.names import IMAGE_ENDING, meaning, names_an_image, split_of_folder
+from osic_jax.data.sources.names import IMAGE_ENDING, meaning, names_an_image, split_named, split_of_folder
 from osic_jax.data.sources.readers.columns import SAMPLE_ROWS, is_header
 from osic_jax.data.sources.readers.jsonfile import JsonFile, Repeated, is_json
 from osic_jax.data.sources.readers.nested import read_rows
@@ -16,12 +16,20 @@ from osic_jax.data.sources.readers.textfile import Fit, read_decoded
 from osic_jax.errors import OsicError
 
 _KEY = re.compile(r'"([^"\\\n]{1,40})"\s*:')
+_STRING = re.compile(r'"([^"]*)"')
+
+
+def keys_in(text: str) -> list[str]:
+    return list(dict.fromkeys(_KEY.findall(text)))
 
 
 def detect(head: str, tail: str, options: DataOptions) -> Fit:
     if not is_json(head) or ("bbox" in tail and "category_id" in tail):  # COCO's detection files are huge.
         return Fit.NO
-    keys = list(dict.fromkeys(_KEY.findall(head + tail)))
+    texts = _STRING.findall(head)
+    if texts and all(names_an_image(text) or split_named(text) for text in texts):  # Lists of the splits' images.
+        return Fit.NO
+    keys = keys_in(head + tail)
     if set(keys) == {"image_id", "caption"}:  # More likely a model's results than references.
         return Fit.MAYBE
     if is_header(keys, options) or re.search(rf'{IMAGE_ENDING}"\s*:\s*[\["]', head):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from osic_jax.config import DataOptions
 from osic_jax.data.records import Example
-from osic_jax.data.sources.folders import walk
+from osic_jax.data.sources.folders import CAPTIONS_DEPTH, walk
 from osic_jax.data.sources.listing import Encoding, Item, Note
 from osic_jax.data.sources.names import names_an_image, split_in, split_of_folder
 from osic_jax.data.sources.readers.jsonfile import is_json
@@ -24,7 +24,7 @@ def find(path: Path, options: DataOptions) -> dict[Path, list[Path]]:
     """Each file of names, with the files of captions of the same split. `path` is a folder or one of the files."""
     root = path if path.is_dir() else path.parent
     names, captions = [], []
-    for folder, files in walk(root, 2 if path.is_dir() else 0, quiet=True):
+    for folder, files in walk(root, CAPTIONS_DEPTH if path.is_dir() else 0, quiet=True):
         texts = [name for name in files if _NAME.fullmatch(name.lower()) and not name.endswith(_NOT_LANGUAGES)]
         for file in (folder / name for name in texts[:_MOST_FILES] if os.access(folder / name, os.R_OK)):
             head = peek(file, options.encoding)[0]

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from osic_jax.config import DataOptions
 from osic_jax.data.records import Problem
 from osic_jax.data.sources.listing import Counted, Item, flagged
 from osic_jax.data.sources.names import meaning, names_an_image
+from osic_jax.data.sources.readers.cells import unpacked
 from osic_jax.data.sources.readers.columns import SAMPLE_ROWS, Row, Unclear, choose_columns
 from osic_jax.errors import OsicError
 
@@ -25,8 +27,7 @@ def read_rows(rows: Rows, path: Path, options: DataOptions, image: str = "") -> 
     sample = [row for _, row in itertools.islice(rows(), SAMPLE_ROWS) if isinstance(row, dict) and row]
     if not sample:
         raise OsicError(f'{path} holds no object such as {{"image": "a.jpg", "caption": "A dog."}}.')
-    keys = meaning("dialogue", dict.fromkeys(key for row in sample for key in row))
-    dialogues = [key for key in keys if any(map(_is_turn, (turn for row in sample for turn in _dicts(row.get(key)))))]
+    dialogues = dialogue_columns(sample)
     flatten: Callable[[Row, str, list[Item]], Row] = _as_it_is
     if any(map(_is_task, sample)):
         flatten = _task
@@ -38,11 +39,14 @@ def read_rows(rows: Rows, path: Path, options: DataOptions, image: str = "") -> 
 
     try:
         columns = choose_columns(flat, path, options, image=image)
-    except Unclear:
+    except Unclear as outer:
         if flatten is not _as_it_is or not any(isinstance(value, dict) for value in sample[0].values()):
             raise
-        flatten = _inner_keys
-        columns = choose_columns(flat, path, options, image=image)
+        flatten = functools.partial(_inner_keys, _shared_keys(sample))
+        try:
+            columns = choose_columns(flat, path, options, image=image)
+        except Unclear as inner:
+            raise outer if outer.has_rivals else inner from None
     yield from columns.notes
     remarks: list[Item] = []
     for where, row in rows():
@@ -53,12 +57,32 @@ def read_rows(rows: Rows, path: Path, options: DataOptions, image: str = "") -> 
     yield from remarks
 
 
+def dialogue_columns(sample: Sequence[Row]) -> list[str]:
+    keys = meaning("dialogue", dict.fromkeys(key for row in sample for key in row))
+    return [key for key in keys if any(_is_turn(turn) for row in sample for turn in _turns(row, key))]
+
+
+def _turns(row: Row, key: str) -> list[Row]:
+    return _dicts(unpacked(row.get(key)))
+
+
 def _as_it_is(row: Row, where: str, remarks: list[Item]) -> Row:
     return row
 
 
-def _inner_keys(row: Row, where: str, remarks: list[Item]) -> Row:
-    inner = {key: value for item in row.values() if isinstance(item, dict) for key, value in item.items()}
+def _shared_keys(sample: list[Row]) -> set[str]:
+    """Those that several of a row's objects have, as "caption" in {"en": {"caption": ...}, "de": {"caption": ...}}."""
+    paths = {(outer, key) for row in sample for outer, item in row.items() if isinstance(item, dict) for key in item}
+    return {key for key, count in Counter(key for _, key in paths).items() if count > 1}
+
+
+def _inner_keys(shared: set[str], row: Row, where: str, remarks: list[Item]) -> Row:
+    objects = {outer: item for outer, item in row.items() if isinstance(item, dict)}
+    inner = {
+        f"{outer}.{key}" if key in shared else key: value
+        for outer, item in objects.items()
+        for key, value in item.items()
+    }
     return inner | {key: value for key, value in row.items() if not isinstance(value, dict)}
 
 
@@ -69,7 +93,7 @@ def _is_turn(turn: Row) -> bool:
 def _dialogue(key: str, row: Row, where: str, remarks: list[Item]) -> Row:
     """The caption is the first answer. Later ones answer questions that the model will not see."""
     answers, images = [], []
-    for turn in _dicts(row.get(key)):
+    for turn in _turns(row, key):
         content = turn.get("assistant", turn.get("value", turn.get("content")))
         texts = [content] if isinstance(content, str) else [part.get("text") for part in _dicts(content)]
         text = " ".join(text for text in texts if isinstance(text, str))

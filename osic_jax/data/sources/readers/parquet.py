@@ -1,30 +1,30 @@
 """Parquet, as Hugging Face's `datasets` writes it: pictures in a column of {bytes, path}, or their names."""
 
 import contextlib
-import itertools
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from osic_jax.config import DataOptions
-from osic_jax.data.sources.listing import Encoding, Item, Note
-from osic_jax.data.sources.names import meaning, names_an_image
+from osic_jax.data.sources.folders import starts_as_image
+from osic_jax.data.sources.listing import Encoding, Item
+from osic_jax.data.sources.names import meaning, names_an_image, plain
 from osic_jax.data.sources.readers.columns import Embedded, asked_for, unclear
 from osic_jax.data.sources.readers.nested import read_rows
-from osic_jax.data.sources.readers.parquet_pages import ParquetImage
+from osic_jax.data.sources.readers.parquet_cache import ParquetImage, cached
 from osic_jax.data.sources.readers.textfile import Fit
 from osic_jax.errors import OsicError
 
 _NUMBERS = ("INT32", "INT64", "FLOAT", "DOUBLE", "FIXED_LEN_BYTE_ARRAY")
+_BATCH_ROWS = 32
 
 
-def fit(path: Path) -> Fit:
+def fit(path: Path, options: DataOptions) -> Fit:
     """A table of URLs or scores, as lies beside a WebDataset shard, fits only faintly."""
     with contextlib.suppress(OsicError), _opened(path) as file:
-        if not _binary_leaves(file):
-            first = next(file.iter_batches(1), None)
-            cells = first.to_pylist()[0].values() if first else ()
+        if not _picture_columns(file):
+            cells = [cell for row in _first_rows(file, None)[:1] for cell in row.values()]
             if not any(names_an_image(cell) and "://" not in cell for cell in cells):
                 return Fit.FAINT
     return Fit.SURE  # A damaged shard too, which must not be passed over.
@@ -32,14 +32,14 @@ def fit(path: Path) -> Fit:
 
 def read(path: Path, options: DataOptions) -> Iterator[Item]:
     with _opened(path) as file:
-        image, leaf = _picture_column(file, path, options)
-        rows = list(_rows(file, str(path), image, leaf))
-        codec = file.metadata.row_group(0).column(leaf).compression if rows and leaf is not None else "SNAPPY"
-    if codec not in ("SNAPPY", "UNCOMPRESSED"):
-        yield Note(f"Pictures packed with {codec} load slowly. Write the files with Snappy, or with no compression.")
+        image = _picture_column(file, path, options)
+        rows = file.read(_small_leaves(file), use_threads=False).to_pylist()
+        size = _binary_sizes(file).get(image)
+    if size is not None:
+        _embed(rows, path, image, size)
     yield Encoding("utf-8")
     if rows:
-        yield from read_rows(lambda: rows, path, options, image)
+        yield from read_rows(lambda: ((f"{path}, row {at}", row) for at, row in enumerate(rows)), path, options, image)
 
 
 @contextlib.contextmanager
@@ -48,63 +48,96 @@ def _opened(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw) as file:
+        # With a buffer, pyarrow holds a page at a time and not a whole row group.
+        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError, LookupError) as error:
         raise OsicError(f"Cannot read {path} as Parquet: {error}\nDownload it again.") from None
 
 
-def _binary_leaves(file: Any) -> dict[int, str]:
-    """The path of each column of bytes that are not text, by its number."""
-    columns = (file.schema.column(number) for number in range(len(file.schema)))
+def _is_binary(leaf: Any) -> bool:
+    return leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+
+
+def _small_leaves(file: Any) -> list[str]:
+    """Without pictures, nor lists of numbers, which are embeddings and boxes and may be far larger than the text."""
+    return [
+        leaf.path
+        for leaf in file.schema
+        if not _is_binary(leaf) and not (leaf.max_repetition_level and leaf.physical_type in _NUMBERS)
+    ]
+
+
+def _binary_sizes(file: Any) -> dict[str, int]:
+    """The columns that hold bytes other than text, and how many."""
+    groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
     return {
-        n: c.path for n, c in enumerate(columns) if c.physical_type == "BYTE_ARRAY" and c.logical_type.type == "NONE"
+        leaf.path.partition(".")[0]: sum(group.column(number).total_uncompressed_size for group in groups)
+        for number, leaf in enumerate(file.schema)
+        if _is_binary(leaf)
     }
 
 
-def _picture_column(file: Any, path: Path, options: DataOptions) -> tuple[str, int | None]:
-    """The column that holds the pictures, and the number of its bytes among the file's leaves."""
-    leaves = {name.partition(".")[0]: number for number, name in _binary_leaves(file).items()}
+def _first_rows(file: Any, columns: list[str] | None) -> list[dict[str, Any]]:
+    batch = next(file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False), None)
+    return batch.to_pylist() if batch else []
+
+
+def _picture_columns(file: Any) -> list[str]:
+    """Bytes may also be a hash or an embedding."""
+
+    def holds_pictures(column: str) -> bool:
+        values = (data for row in _first_rows(file, [column]) for data in _bytes_of(row[column]))
+        return any(data and starts_as_image(data) for data in values)
+
+    return [column for column in _binary_sizes(file) if plain(column) in ("image", "images") or holds_pictures(column)]
+
+
+def _picture_column(file: Any, path: Path, options: DataOptions) -> str:
+    """Empty if the rows only name their pictures."""
     if options.image_column:
-        image = asked_for(options.image_column, "image", file.schema_arrow.names, path)
-        return image, leaves.get(image)
-    if not leaves:
-        return "", None
-    found = meaning("image", leaves) or list(leaves)
+        return asked_for(options.image_column, "image", file.schema_arrow.names, path)
+    columns = _picture_columns(file)
+    found = meaning("image", columns) or columns
     if len(found) > 1:
         raise unclear("image", found, found, path)
-    return found[0], leaves[found[0]]
+    return found[0] if found else ""
 
 
-def _rows(file: Any, shard: str, image: str, leaf: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """No picture is read. Its cell says where it lies."""
-    binary, number = _binary_leaves(file), itertools.count()
-    columns = [file.schema.column(n) for n in range(len(file.schema))]
-    # Lists of numbers are embeddings and boxes, which may be far larger than the captions.
-    wanted = [
-        column.path
-        for n, column in enumerate(columns)
-        if n not in binary
-        and not (column.max_repetition_level and column.physical_type in _NUMBERS and column.name != "path")
-    ]
-    is_list = leaf is not None and columns[leaf].max_repetition_level > 0
-    if leaf is not None and is_list and (columns[leaf].max_repetition_level > 1 or columns[leaf].name != "bytes"):
-        raise OsicError(f"{shard}: {image!r} is a list of bare bytes. Save it as a list of `datasets.Image`.")
-    for group in range(file.num_row_groups):
-        facts = None if leaf is None else file.metadata.row_group(group).column(leaf)
-        # Where no row has bytes, the paths name files.
-        embeds = facts is not None and not (facts.statistics and facts.statistics.null_count == facts.num_values)
-        place = 0
-        for row in file.read_row_group(group, wanted, use_threads=False).to_pylist():
-            at = next(number)
-            if leaf is not None and embeds:
-                cells = (row.get(image) or []) if is_list else [row.get(image)]
-                called = "" if is_list else next((v for v in row.values() if names_an_image(v) and "://" not in v), "")
-                row[image] = []
-                for offset, cell in enumerate(cells):
-                    given = (cell.get("path") if isinstance(cell, dict) else None) or called
-                    name = posixpath.basename(given.replace("\\", "/")) if isinstance(given, str) else ""
-                    label = f"{shard}/{at}" + f".{offset}" * (len(cells) > 1) + f"/{name}" * bool(name)
-                    row[image].append(Embedded(ParquetImage(label, shard, group, leaf, place + offset), name))
-                place += max(len(cells), 1)  # An empty list has its place too.
-            yield f"{shard}, row {at}", row
+def _bytes_of(cell: Any) -> list[bytes | None]:
+    """For each picture of a cell."""
+    if isinstance(cell, list):
+        return [data for item in cell for data in _bytes_of(item)]
+    values = cell.values() if isinstance(cell, dict) else [cell]
+    return [next((value for value in values if isinstance(value, bytes)), None)]
+
+
+def _pictures(path: Path, column: str) -> Iterator[list[bytes | None]]:
+    with _opened(path) as file:
+        for batch in file.iter_batches(_BATCH_ROWS, columns=[column], use_threads=False):
+            yield from map(_bytes_of, batch[column].to_pylist())
+
+
+def _file_name(row: dict[str, Any]) -> str:
+    texts = (cell for cell in row.values() if isinstance(cell, str))
+    return next((text for text in texts if names_an_image(text) and "://" not in text), "")
+
+
+def _embed(rows: list[dict[str, Any]], path: Path, column: str, size: int) -> None:
+    """Puts each row's pictures into its cell. A cell with a path and no bytes names a file."""
+    copy, spans = cached(path, column, _pictures(path, column), len(rows), size)
+    for at, (row, row_spans) in enumerate(zip(rows, spans, strict=True)):
+        cells = row.get(column)
+        called = _file_name(row) if len(row_spans) == 1 and not isinstance(cells, list) else ""
+        if not isinstance(cells, list):
+            cells = [cells] * len(row_spans)
+        row[column] = []
+        for place, (cell, span) in enumerate(zip(cells, row_spans, strict=False)):
+            given = (cell.get("path") if isinstance(cell, dict) else None) or called
+            if span is None:
+                row[column].append(given)
+                continue
+            name = posixpath.basename(str(given).replace("\\", "/"))
+            label = f"{path}/{at}.{place}" if len(cells) > 1 else f"{path}/{at}"
+            image = ParquetImage(f"{label}/{name}" if name else label, str(path), str(copy), *span)
+            row[column].append(Embedded(image, name))

@@ -1,11 +1,9 @@
 """CSV, TSV and their relatives, among them Kaggle's `captions.txt`, Flickr30k's `results.csv` and R's tables."""
 
-import ast
 import itertools
-import json
+import math
 import re
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,18 +11,19 @@ from osic_jax.config import DataOptions
 from osic_jax.data.records import Problem
 from osic_jax.data.sources.listing import Encoding, Item
 from osic_jax.data.sources.names import meaning, names_an_image
-from osic_jax.data.sources.readers.columns import SAMPLE_ROWS, Columns, Row, choose_columns, is_header
+from osic_jax.data.sources.readers.columns import SAMPLE_ROWS, Columns, Row, Unclear, choose_columns, is_header
 from osic_jax.data.sources.readers.delimited import Delimited, Line
+from osic_jax.data.sources.readers.nested import dialogue_columns, read_rows
 from osic_jax.data.sources.readers.textfile import Fit, read_decoded
-from osic_jax.errors import OsicError
 
+_MOST_SHOWN = 1500  # Characters.
 _RULE = re.compile(r"```\w*|[-=: ]{3,}")  # From a table that was copied out of Markdown.
 _NUMBER_THEN_CAPTION = re.compile(r"^\s*\d+\s+(\S.*)")
 _SPACED = re.compile(r'\s*"[^"\n]*"( "[^"\n]*")+ *\n')  # The header that R's write.table gives by default.
 
 
 @dataclass(frozen=True)
-class _Shape:
+class Shape:
     separator: str
     names: list[str]  # "1", "2", ... where the table has no header.
     first_line: int  # Of the data.
@@ -32,7 +31,7 @@ class _Shape:
 
 
 def detect(head: str, tail: str, options: DataOptions) -> Fit:
-    shape = _find_shape(head, options)
+    shape = _shape_of_text(head, options)
     return Fit.NO if shape is None else shape.fit
 
 
@@ -43,26 +42,49 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
 
 
 def read_table(text: str, path: Path, options: DataOptions) -> Iterator[Item]:
-    shape = _find_shape(text[: 1 << 22], options)
+    shape = _shape_of_text(text[: 1 << 22], options)
     if shape is None:
-        raise OsicError(
-            f"{path} is not a table with a column of images and one of captions. Give it a header such as "
-            "`image,caption`, or name them with --config.data.image_column and --config.data.caption_column."
-        )
-    table, names = Delimited(text, shape.separator), shape.names
+        raise no_table(path, first_line(text))
+    return read_lines(Delimited(text, shape.separator), shape, path, options)
+
+
+def first_line(text: str) -> str:
+    line = text.lstrip().partition("\n")[0]
+    return f"its first line is {line[:_MOST_SHOWN]!r}" + "..." * (len(line) > _MOST_SHOWN)
+
+
+def no_table(path: Path, seen: str) -> Unclear:
+    return Unclear(
+        f"{path} is not a table with a known column of images and one of captions: {seen}.",
+        "Give it a header such as `image,caption`, or name both columns with --config.data.image_column=NAME and "
+        "--config.data.caption_column=NAME.",
+    )
+
+
+def read_lines(table: Iterable[Line], shape: Shape, path: Path, options: DataOptions) -> Iterator[Item]:
+    """`table` is gone through more than once."""
+    names = shape.names
 
     def body() -> Iterator[Line]:
         for line in table:
-            repeated = names[0] in line.cells[0] and _names(line.cells) == names  # Joined files repeat their header.
+            repeated = names[0] in line.cells[0] and _repeats(line.cells, names)
             if line.number >= shape.first_line and not repeated and not _RULE.fullmatch("".join(line.cells)):
                 yield line
 
-    columns = choose_columns(lambda: (dict(zip(names, ln.cells, strict=False)) for ln in body()), path, options, names)
+    def as_row(line: Line) -> Row:
+        return dict(zip(names, line.cells, strict=False))
+
+    file = str(path)
+    sample = list(itertools.islice(body(), SAMPLE_ROWS))
+    if dialogue_columns(list(map(as_row, sample))):
+        yield from read_rows(lambda: ((f"{file}:{line.number}", as_row(line)) for line in body()), path, options)
+        return
+    columns = choose_columns(lambda: map(as_row, body()), path, options, names)
     yield from columns.notes
-    fitter, file = _Fitter(shape, columns, list(itertools.islice(body(), SAMPLE_ROWS))), str(path)
+    fitter = _Fitter(shape, columns, sample)
     for line in body():
         where = f"{file}:{line.number}"
-        if "\n" in line.text and table.may_hide_rows(line.text):
+        if "\n" in line.text and isinstance(table, Delimited) and table.may_hide_rows(line.text):
             yield Problem(where, "a quoted caption runs over lines that look like rows; is its quotation mark stray?")
         if (row := fitter.row(line)) is not None:
             yield from columns.examples(row, where)
@@ -74,9 +96,9 @@ def read_table(text: str, path: Path, options: DataOptions) -> Iterator[Item]:
 class _Fitter:
     """Gives a line's cells their columns, where there is no doubt which is which."""
 
-    def __init__(self, shape: _Shape, columns: Columns, sample: list[Line]) -> None:
+    def __init__(self, shape: Shape, columns: Columns, sample: list[Line]) -> None:
         self._names, self._separator, self._columns = shape.names, shape.separator, columns
-        self._whole = [line.cells for line in sample if len(_trimmed(line.cells)) <= len(shape.names)]
+        self._whole = [line for line in sample if len(_trimmed(line.cells)) <= len(shape.names)]
         widths = [len(line.cells) for line in sample]
         self._usual_width = max(sorted(set(widths)), key=widths.count, default=0)
 
@@ -92,11 +114,9 @@ class _Fitter:
             cells = cells + _NUMBER_THEN_CAPTION.findall(cells[-1])
         if not cells:
             return None
-        row: dict[str, object] = dict(zip(names, cells, strict=False))
-        for name in (*captions, self._columns.image):
-            if isinstance(cell := row.get(name), str) and cell.lstrip().startswith(("['", '["', '{"text"')):
-                row[name] = _unpacked(cell.strip())
-            elif isinstance(cell, str) and name in captions and cell.startswith(("'=", "'+", "'-", "'@")):
+        row = dict(zip(names, cells, strict=False))
+        for name in captions:
+            if (cell := row.get(name, "")).startswith(("'=", "'+", "'-", "'@")):
                 row[name] = cell[1:]  # The mark that keeps a spreadsheet from taking text for a formula.
         return row
 
@@ -110,7 +130,7 @@ class _Fitter:
         parts = (written if len(written) == len(cells) and '"' not in written[at][:2] else cells)[at : at + extra + 1]
         joined = [*cells[:at], separator.join(parts).lstrip(separator), *cells[at + extra + 1 :]]
         for column, cell in enumerate(joined):
-            known = [row[column] for row in self._whole if column < len(row)]
+            known = [row.cells[column] for row in self._whole if column < len(row.cells)]
             if column == at or not known or cell in known:
                 continue
             if names[column] == self._columns.image:
@@ -118,35 +138,29 @@ class _Fitter:
                     return []
             elif not any(map(str.isdigit, cell)) or parts[0].strip().isdigit():
                 return []  # "Smith" of "Smith, John", or "1" of "1,234".
-        if at > 1 and parts[0].startswith(" ") and any(row[at][:1].strip() for row in self._whole if at < len(row)):
-            return []
+        if at > 1 and parts[0].startswith(" "):
+            # As written, since the csv module drops the space after a separator.
+            rows = (row.text.split(separator) for row in self._whole)
+            if any(row[at][:1].strip() for row in rows if at < len(row)):
+                return []
         return joined
 
 
-def _unpacked(cell: str) -> object:
-    """A list in one cell, as JSON or as pandas writes it."""
-    # NumPy prints its items with no comma between them, which Python would read as one string.
-    commas = re.sub(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(?:\s*,)?""", r"\1,", cell)
-    with warnings.catch_warnings(action="ignore"):
-        for parse, text in ((json.loads, cell), (ast.literal_eval, commas)):
-            try:
-                value = parse(text)
-            except (ValueError, SyntaxError, RecursionError, TypeError, MemoryError):  # The last two mean nesting.
-                continue
-            if isinstance(value, list | dict):
-                return value
-    return cell
+def _shape_of_text(head: str, options: DataOptions) -> Shape | None:
+    separators = " " if _SPACED.match(head) else "\t,;|"
+    return find_shape({separator: Delimited(head, separator) for separator in separators}, options)
 
 
-def _find_shape(head: str, options: DataOptions) -> _Shape | None:
-    best: tuple[int, _Shape] | None = None
-    for separator in " " if _SPACED.match(head) else "\t,;|":
-        lines = itertools.islice(Delimited(head, separator), SAMPLE_ROWS)
+def find_shape(tables: Mapping[str, Iterable[Line]], options: DataOptions) -> Shape | None:
+    """`tables` has the rows as each possible separator would cut them."""
+    best: tuple[int, Shape] | None = None
+    for separator, table in tables.items():
+        lines = itertools.islice(table, SAMPLE_ROWS)
         rows = [(line.number, _trimmed(line.cells)) for line in lines]
         named = [(line, cells) for line, cells in rows if _has_image(cells)]
         data = {line: cells for line, cells in named if len(cells) > 1}
         # A title may mention an image too, so a header a few rows further down still counts.
-        limit = list(data)[:3][-1] if data else len(head)
+        limit = list(data)[:3][-1] if data else math.inf
         headers = [
             (below in data, len(cells), -line, cells)
             for (line, cells), (below, _) in itertools.zip_longest(rows, rows[1:], fillvalue=(0, [""]))
@@ -155,7 +169,7 @@ def _find_shape(head: str, options: DataOptions) -> _Shape | None:
         if headers:
             *_, minus_line, cells = max(headers)  # Right above data, then the widest, then the first.
             below = [cells for line, cells in rows if line > -minus_line]
-            return _Shape(
+            return Shape(
                 separator, _names(["", *cells] if _has_row_names(cells, below) else cells), 1 - minus_line, Fit.SURE
             )
         if data and (best is None or len(data) > best[0]):
@@ -173,7 +187,7 @@ def _find_shape(head: str, options: DataOptions) -> _Shape | None:
                 names = [str(number + 1) for number in range(width)]
             # Prose may mention an image here and there.
             fit = Fit.MAYBE if 3 * len(data) >= len(rows) else Fit.FAINT
-            best = len(data), _Shape(separator, names, start, Fit.SURE if is_header(names, options) else fit)
+            best = len(data), Shape(separator, names, start, Fit.SURE if is_header(names, options) else fit)
     return best[1] if best else None
 
 
@@ -201,6 +215,13 @@ def _is_like(cells: list[str], data: list[str]) -> bool:
     at = next(i for i, cell in enumerate(data) if _is_image(cell))
     words = [len(cell.split()) for cell in cells]
     return at < len(words) and words[at] == 1 and max(words) >= 3
+
+
+def _repeats(cells: list[str], names: list[str]) -> bool:
+    """Joined files repeat their header."""
+    named = _names(cells)
+    unnamed = names[len(named) :]
+    return len(named) > 1 and named == names[: len(named)] and all(map(str.isdecimal, unnamed))
 
 
 def _names(cells: list[str]) -> list[str]:

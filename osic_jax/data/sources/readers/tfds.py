@@ -52,7 +52,7 @@ def find_prepared(folder: Path) -> Path | None:
 
 
 def resolve(spec: str, download: bool) -> Path:
-    """The folder that `tfds:coco_captions[:DATA_DIR]` stands for, prepared first if it is absent and we may `download`."""
+    """The folder that `tfds:coco_captions[:DATA_DIR]` stands for. With `download`, it is prepared if need be."""
     name, _, given = spec.removeprefix(PREFIX).partition(":")
     if name != _NAME:
         raise OsicError(f"{spec}: the one set read from tensorflow-datasets is {PREFIX}{_NAME}[:DATA_DIR].")

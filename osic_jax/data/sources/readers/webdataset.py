@@ -1,29 +1,30 @@
 """WebDataset shards: tar files in which `key.jpg` has its captions in `key.txt` or `key.json`. Read in place."""
 
 import dataclasses
-import functools
-import os
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.data.records import Example, ImageFile, Problem, check_size
 from osic_jax.data.sources.folders import has_image_suffix
 from osic_jax.data.sources.listing import Counted, Encoding, Item
-from osic_jax.data.sources.readers import tar_members
+from osic_jax.data.sources.names import quoted
 from osic_jax.data.sources.readers.columns import Embedded
 from osic_jax.data.sources.readers.jsonfile import JsonFile
 from osic_jax.data.sources.readers.nested import read_rows
-from osic_jax.data.sources.readers.tar_members import Member
+from osic_jax.data.sources.readers.tar_members import Member, members
 from osic_jax.data.sources.readers.textfile import decode, encoding_of
-from osic_jax.data.sources.remembered import remembered
 from osic_jax.errors import OsicError
 
-_TEXTS = ("txt", "caption", "text")
+_KEY_AND_SUFFIX = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)")
+_TEXTS = ("txt", "caption", "text", "json")
 _MOST_TEXT_BYTES = 1 << 24
 _PICTURE = "the picture"  # A column's name that no file has.
+
+Sample = dict[str, Member]  # By suffix, in lower case.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,76 +48,107 @@ class TarImage:
 
 
 def read(path: Path, options: DataOptions) -> Iterator[Item]:
-    shard = str(path)
-    members = remembered(shard, "tar 1", functools.partial(tar_members.members, path))
-    images, beside = _samples(members, options.image_column)
+    samples = [part for sample in _samples(members(path)) for part in _pairs(sample)]
+    suffixes = list(dict.fromkeys(suffix for sample in samples for suffix in sample))
     # `data.caption_column` names a suffix, or else a key of the JSON.
-    wanted = options.caption_column.lstrip(".")
-    kinds = [kind for kind in ([wanted] if wanted else _TEXTS) if kind != "json" and any(kind in f for f in beside)]
-    kind = kinds[0] if kinds else "json"
-    if not any(kind in files for files in beside):
+    wanted = options.caption_column.lower().lstrip(".")
+    kinds = [wanted, "json"] if wanted else _TEXTS
+    kind = next((kind for kind in kinds if _ending_in(kind, suffixes)), "json")
+    image_kind = options.image_column.lower().lstrip(".")
+    pairs: list[tuple[Member, Member]] = []
+    for sample in samples:
+        pictures = _ending_in(image_kind, sample) if image_kind else [s for s in sample if has_image_suffix(f".{s}")]
+        image = _one_of(pictures, sample, "image", path)
+        text = _one_of(_ending_in(kind, sample), sample, "caption", path)
+        if image and text:
+            pairs.append((image, text))
+        elif image:
+            yield Counted(f"{path}/{image.name}", f"images left out for having no .{kind} file")
+        elif text:
+            yield Counted(f"{path}/{text.name}", "captions left out for having no image")
+    if not pairs:
         raise OsicError(
-            f"{path} is not a WebDataset shard: it has no image with a .txt or .json file of the same name. "
-            "If it is an archive of a data set, unpack it."
+            f"{path} is not a WebDataset shard: it has no image with a .txt or .json file of the same name. Its "
+            f"suffixes are {quoted(suffixes)}; --config.data.image_column and --config.data.caption_column choose "
+            "among them. If it is an archive of a data set, unpack it."
         )
-    found = [(image, files[kind]) for image, files in zip(images, beside, strict=True) if kind in files]
-    for (name, *_), files in zip(images, beside, strict=True):
-        if kind not in files:
-            yield Counted(f"{shard}/{name}", f"images left out for having no .{kind} file")
-    texts, encoding = _texts(path, [member for _, member in found], options.encoding)
+    if kind == wanted:
+        options = dataclasses.replace(options, caption_column="")
+    yield from _examples(pairs, path, options)
+
+
+def _samples(files: Sequence[Member]) -> list[Sample]:
+    """As the webdataset library has it: a run of files with one key, which ends at the first dot of the file's name."""
+    named = [(match[1], match[2].lower(), file) for file in files if (match := _KEY_AND_SUFFIX.fullmatch(file.name))]
+    if len({file.name for file in files}) == len(files):
+        # `tar` stores a folder in no order. Where no name comes twice, a key can mean only one sample.
+        places = {key: place for place, key in enumerate(dict.fromkeys(key for key, _, _ in named))}
+        named.sort(key=lambda item: places[item[0]])
+    samples: list[Sample] = []
+    last_key = None
+    for key, suffix, file in named:
+        if key != last_key or suffix in samples[-1]:
+            samples.append({})
+        samples[-1][suffix] = file
+        last_key = key
+    return samples
+
+
+def _pairs(sample: Sample) -> list[Sample]:
+    """`fig.1.jpg` and `fig.2.jpg` share a key. With `fig.1.txt` and `fig.2.txt`, each is a sample."""
+    by_stem: dict[str, Sample] = {}
+    for suffix, file in sample.items():
+        stem, _, ending = suffix.rpartition(".")
+        by_stem.setdefault(stem, {})[ending] = file
+    pictures = [stem for stem, files in by_stem.items() if any(has_image_suffix(f".{ending}") for ending in files)]
+    have_texts = any(ending in _TEXTS for stem in pictures if stem for ending in by_stem[stem])
+    return list(by_stem.values()) if len(pictures) > 1 and have_texts else [sample]
+
+
+def _ending_in(kind: str, suffixes: Iterable[str]) -> list[str]:
+    return [suffix for suffix in suffixes if suffix == kind or suffix.endswith(f".{kind}")]
+
+
+def _one_of(suffixes: Sequence[str], sample: Sample, role: str, path: Path) -> Member | None:
+    """`key.jpg` comes before `key.depth.png`. Between `key.en.txt` and `key.de.txt`, the user chooses."""
+    plain = [suffix for suffix in suffixes if "." not in suffix]
+    if len(suffixes) > 1 and not plain:
+        raise OsicError(
+            f"{path}/{sample[suffixes[0]].name}: any of the suffixes {quoted(suffixes)} could be the {role}. "
+            f"Choose one, as in --config.data.{role}_column={suffixes[0]}."
+        )
+    return sample[(plain or suffixes)[0]] if suffixes else None
+
+
+def _examples(pairs: Sequence[tuple[Member, Member]], path: Path, options: DataOptions) -> Iterator[Item]:
+    texts, encoding = _texts(path, [text for _, text in pairs], options.encoding)
     yield Encoding(encoding)
     rows = []
-    for ((name, offset, length), (member, *_)), text in zip(found, texts, strict=True):
-        image, where = TarImage(f"{shard}/{name}", shard, offset, length), f"{shard}/{member}"
-        if kind != "json":
-            yield Example(image, [line for line in text.split("\n") if line.strip()], where=where, name=name)
+    seen: Counter[str] = Counter()
+    for (picture, file), text in zip(pairs, texts, strict=True):
+        seen[picture.name] += 1
+        folder = path if seen[picture.name] == 1 else f"{path}/({seen[picture.name]})"  # Joined shards repeat keys.
+        image = TarImage(f"{folder}/{picture.name}", str(path), picture.offset, picture.size)
+        where = f"{folder}/{file.name}"
+        if not file.name.lower().endswith(".json"):
+            yield Example(image, [line for line in text.split("\n") if line.strip()], where=where, name=picture.name)
             continue
         try:
             value = JsonFile(text, Path(where)).document()
         except OsicError:
             yield Problem(where, "not valid JSON, so the image is left out")
             continue
-        rows.append(
-            (where, (value if isinstance(value, dict) else {"caption": value}) | {_PICTURE: Embedded(image, name)})
-        )
+        row = value if isinstance(value, dict) else {"caption": value}
+        rows.append((where, row | {_PICTURE: Embedded(image, picture.name)}))
     if rows:
-        options = dataclasses.replace(options, caption_column="" if wanted == "json" else options.caption_column)
         yield from read_rows(lambda: rows, path, options, _PICTURE)
 
 
-def _samples(members: list[Member], image_suffix: str) -> tuple[list[Member], list[dict[str, Member]]]:
-    """The images, and for each the other files of its key, by suffix. A key ends at the first dot or at the last."""
-    by_stem: dict[str, dict[str, Any]] = {}
-    images = []
-    for member in members:
-        name = member[0]
-        if name.rpartition("/")[2].startswith("."):
-            continue
-        stem, _, suffix = name.rpartition(".")
-        by_stem.setdefault(stem, {})[suffix.lower()] = member
-        if name.endswith(f".{image_suffix.lstrip('.')}") if image_suffix else has_image_suffix(name):
-            images.append(member)
-    kept, beside = [], []
-    for image in images:
-        folder, name = os.path.split(image[0])
-        own, key = image[0].rpartition(".")[0], os.path.join(folder, name.partition(".")[0])
-        files = by_stem[own] | by_stem.get(image[0], {})
-        if own != key and len(files) == 1:
-            files = by_stem.get(key, {})
-            if not image_suffix and any(has_image_suffix(f".{suffix}") for suffix in files):
-                continue  # `key.depth.png` beside `key.jpg`.
-        elif not image_suffix and next(m for s, m in files.items() if has_image_suffix(f".{s}")) is not image:
-            continue  # `key.png` after `key.jpg`.
-        kept.append(image)
-        beside.append(files)
-    return kept, beside
-
-
-def _texts(path: Path, members: list[Member], encoding: str) -> tuple[list[str], str]:
+def _texts(path: Path, files: list[Member], encoding: str) -> tuple[list[str], str]:
     """Decoded together, since one caption is too little to tell an encoding by."""
     parts = []
     with path.open("rb", buffering=0) as file:
-        for name, offset, size in members:
+        for name, offset, size in files:
             if size > _MOST_TEXT_BYTES:
                 raise OsicError(f"{path}/{name} is over the limit of {_MOST_TEXT_BYTES >> 20} MiB for captions.")
             file.seek(offset)
