@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--gradients", action="store_true", help="also those of a random projection of the last sight")
     args = parser.parse_args()
     config, weights = load_pretrained(args.backbone)
-    pixels = np.stack([load_image(picture, config.image_size) for picture in args.pictures])
+    pixels = np.stack([load_image(picture, config.image_size, config.resize_filter) for picture in args.pictures])
     pixels = np.float32((pixels / 255 - config.mean) / config.std)
 
     def run(dtype: str) -> list[np.ndarray]:

@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from osic_jax.backbones.clip.weights import CLIP
 from osic_jax.backbones.dinov2.weights import DINOV2
 from osic_jax.backbones.family import BackboneFamily, config_from
 from osic_jax.backbones.guest import GuestConfig, starting_guest, stored_guest
-from osic_jax.backbones.locate import locate_pretrained, locate_settings
+from osic_jax.backbones.locate import PretrainedFiles, locate_pretrained, locate_settings
 from osic_jax.backbones.pretrained import Weights, read_config, read_weights
 from osic_jax.backbones.siglip.weights import SIGLIP
 from osic_jax.backbones.swin.weights import SWIN
@@ -48,7 +47,7 @@ def starting_backbone(options: BackboneOptions) -> tuple[BackboneConfig, Weights
 def architecture_named(name: str, image_size: int = 0) -> BackboneConfig:
     """The backbone that `name` describes, for training from random weights. Needs no network."""
     for family in FAMILIES.values():
-        if (fields := family.preset(name)) is not None:
+        if (fields := family.preset(name.partition("@")[0])) is not None:
             return family.at_size(family.config(**fields), image_size)
     raise OsicError(
         f"model.backbone.name={name} names no architecture that can start from random weights. Use "
@@ -58,20 +57,20 @@ def architecture_named(name: str, image_size: int = 0) -> BackboneConfig:
 
 
 def load_pretrained(name: str, image_size: int = 0, grid: int = 0) -> tuple[BackboneConfig, Weights]:
-    family, config = read_config(name, locate_settings(name), FAMILIES.values(), _OFFER, image_size, {})
+    family, config, _ = read_config(name, locate_settings(name), FAMILIES.values(), _OFFER, image_size, {})
     config = with_grid(config, grid)
-    return read_weights(name, locate_pretrained(name)[1], family, config)
+    return read_weights(name, locate_pretrained(name).weights, family, config)
 
 
-def convert_pretrained(name: str, files: Sequence[Path], image_size: int = 0) -> tuple[BackboneConfig, Weights]:
+def convert_pretrained(name: str, files: PretrainedFiles, image_size: int = 0) -> tuple[BackboneConfig, Weights]:
     """From the files that `locate_pretrained` gave."""
-    family, config = read_config(name, [files[0], *files[2:]], FAMILIES.values(), _OFFER, image_size, {})
-    return read_weights(name, files[1], family, config)
+    family, config, _ = read_config(name, files.settings, FAMILIES.values(), _OFFER, image_size, {})
+    return read_weights(name, files.weights, family, config)
 
 
 def backbone_to_json(config: Any) -> dict[str, Any]:
     if isinstance(config, GuestConfig):
-        return {"family": _GUEST, "fields": json.loads(config.fields)}
+        return {"family": _GUEST, "fields": json.loads(config.fields), "resize_filter": config.resize_filter}
     name = next(name for name, family in FAMILIES.items() if isinstance(config, family.config))
     return {"family": name, **dataclasses.asdict(config)}
 
@@ -81,7 +80,7 @@ def backbone_from_json(stored: Mapping[str, Any], options: BackboneOptions) -> B
     fields = dict(stored)
     name = str(fields.pop("family"))
     if name == _GUEST and is_code(options.name):
-        return stored_guest(fields["fields"], options)
+        return stored_guest(fields["fields"], options, fields.get("resize_filter", "bicubic"))
     if name not in FAMILIES:
         raise OsicError(f"The stored backbone is of an unknown family, {name!r:.80}. It may need a newer osic-jax.")
     return config_from(FAMILIES[name].config, fields)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from osic_jax.backbones.family import BackboneFamily, Fields, config_from
 from osic_jax.backbones.locate import locate_pretrained, locate_settings
 from osic_jax.backbones.pretrained import Weights, read_config, read_weights
-from osic_jax.backbones.settings import colours
+from osic_jax.backbones.settings import FILTERS, colours
 from osic_jax.config import BackboneOptions, Component, blaming
 from osic_jax.errors import OsicError
 from osic_jax.model.backbone import RGB
@@ -44,13 +44,15 @@ class GuestConfig:
     fields: str  # As JSON.
     source: str  # A digest of the file that defines the config: features don't outlive an edit of it.
     image_size: int
+    resize_filter: str
     mean: RGB
     std: RGB
     sights: tuple[tuple[int, int], ...]
     theirs: Any = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, component: Component, config: Any) -> Self:
+    def of(cls, component: Component, config: Any, resize_filter: str) -> Self:
+        """A field `resize_filter` of their own comes first."""
         try:
             fields = json.dumps({f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.init})
         except TypeError as error:
@@ -68,7 +70,10 @@ class GuestConfig:
             )
         file = Path(getattr(sys.modules.get(type(config).__module__), "__file__", None) or "")
         source = hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.is_file() else ""
-        return cls(component, fields, source, size, mean, std, sights, config)  # type: ignore[arg-type]
+        resize_filter = getattr(config, "resize_filter", resize_filter)
+        if resize_filter not in FILTERS:
+            raise OsicError(f"{component} has resize_filter={resize_filter!r:.80}. Use one of {', '.join(FILTERS)}.")
+        return cls(component, fields, source, size, resize_filter, mean, std, sights, config)  # type: ignore[arg-type]
 
     def build(self, compute: Compute, rngs: nnx.Rngs) -> GuestBackbone:
         with blaming(str(self.component)):
@@ -99,6 +104,7 @@ def starting_guest(options: BackboneOptions) -> tuple[GuestConfig, Weights]:
     component, fields = Component("backbone", options.name, options.options), dict(options.options)
     family = _family(component)
     name = str(fields.pop("weights", family.weights))
+    resize_filter = "bicubic"
     with blaming(str(component)):
         if not options.pretrained:
             if (preset := family.preset(name)) is None:
@@ -107,22 +113,24 @@ def starting_guest(options: BackboneOptions) -> tuple[GuestConfig, Weights]:
         elif name:
             offer = f"It was to be read by {options.name}."
             files = locate_settings(name, _WEIGHTS_OPTION)
-            config = read_config(name, files, [family], offer, options.image_size, fields)[1]
+            _, config, resize_filter = read_config(name, files, [family], offer, options.image_size, fields)
         else:
             raise OsicError(
                 f"{component} has no weights. Add --config.model.backbone.pretrained=False to start from random "
                 f"ones, or name a folder or a hub id with {_WEIGHTS_OPTION}."
             )
-        GuestConfig.of(component, config).rehearse()
+        GuestConfig.of(component, config, resize_filter).rehearse()
         weights: Weights = {}
         if options.pretrained:
-            config, weights = read_weights(name, locate_pretrained(name, None, _WEIGHTS_OPTION)[1], family, config)
+            config, weights = read_weights(name, locate_pretrained(name, None, _WEIGHTS_OPTION).weights, family, config)
         # As a stored run will open it.
-        guest = stored_guest(json.loads(GuestConfig.of(component, config).fields), options)
+        guest = stored_guest(
+            json.loads(GuestConfig.of(component, config, resize_filter).fields), options, resize_filter
+        )
     return guest, {f"module.{key}": value for key, value in weights.items()}
 
 
-def stored_guest(fields: Fields, options: BackboneOptions) -> GuestConfig:
+def stored_guest(fields: Fields, options: BackboneOptions, resize_filter: str) -> GuestConfig:
     component = Component("backbone", options.name, options.options)
     with blaming(str(component)):
-        return GuestConfig.of(component, config_from(_family(component).config, fields))
+        return GuestConfig.of(component, config_from(_family(component).config, fields), resize_filter)

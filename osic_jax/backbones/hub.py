@@ -12,16 +12,27 @@ class HubError(OsicError):
 
 
 def is_hub_id(name: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+    """Such as `owner/name`, or `owner/name@revision` for a branch, a tag or a commit."""
+    return re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+(/\w[\w.-]*)*)?", name) is not None
+
+
+def _repository_and_revision(name: str, revision: str | None) -> tuple[str, str | None]:
+    repository, _, named = name.partition("@")
+    return repository, revision or named or None
+
+
+def _cause(error: BaseException | None) -> BaseException | None:
+    """The client reports whatever else stopped it as a file that isn't in its cache."""
+    from huggingface_hub import errors
+
+    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
 
 
 def _advice(error: Exception, name: str, file: str, revision: str | None) -> str:
     from huggingface_hub import constants, errors
 
     log_in = "log in with `hf auth login` or set HF_TOKEN"
-    # The client reports whatever else stopped it as a file that isn't in its cache.
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    match cause:
+    match cause := _cause(error):
         case errors.GatedRepoError():
             return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
@@ -53,28 +64,37 @@ def fetch(name: str, files: Sequence[str], revision: str | None = None) -> list[
     """The local copy comes first: compute nodes often have no network, and the hub may be slow to say so."""
     import huggingface_hub
 
+    name, revision = _repository_and_revision(name, revision)
     paths: list[Path] = []
     try:
         cached = [huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in files]
-        is_cached = all(isinstance(path, str) for path in cached)
+        has_all = all(isinstance(path, str) for path in cached)
         for file, path in zip(files, cached, strict=True):
-            paths.append(
-                Path(str(path if is_cached else huggingface_hub.hf_hub_download(name, file, revision=revision)))
-            )
+            paths.append(Path(str(path if has_all else huggingface_hub.hf_hub_download(name, file, revision=revision))))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
         raise HubError(_advice(error, name, files[len(paths)], revision)) from error
     return paths
 
 
-def fetch_if_there(name: str, file: str) -> list[Path]:
+def is_cached(name: str, file: str, revision: str | None = None) -> bool:
+    import huggingface_hub
+
+    name, revision = _repository_and_revision(name, revision)
+    return isinstance(huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str)
+
+
+def fetch_if_there(name: str, file: str, revision: str | None = None) -> list[Path]:
     """Nothing, if the repository has no such file. The cache remembers that too."""
     import huggingface_hub
 
-    if not isinstance(huggingface_hub.try_to_load_from_cache(name, file), str | None):
+    name, revision = _repository_and_revision(name, revision)
+    if not isinstance(huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str | None):
         return []
     try:
-        return fetch(name, [file])
+        return fetch(name, [file], revision)
     except HubError as error:
-        if isinstance(error.__cause__, huggingface_hub.errors.RemoteEntryNotFoundError):
+        # By its status, since a mirror may send none of the hub's error codes.
+        cause = _cause(error.__cause__)
+        if isinstance(cause, huggingface_hub.errors.HfHubHTTPError) and cause.response.status_code == 404:
             return []
         raise

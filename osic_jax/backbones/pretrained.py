@@ -10,7 +10,14 @@ import numpy as np
 import safetensors
 
 from osic_jax.backbones.family import BackboneFamily, Fields
-from osic_jax.backbones.settings import input_size, pixel_statistics, read_settings, require
+from osic_jax.backbones.settings import (
+    input_size,
+    pixel_statistics,
+    read_preprocessor,
+    read_settings,
+    require,
+    resize_filter,
+)
 from osic_jax.backbones.tensors import Tensors
 from osic_jax.errors import OsicError
 from osic_jax.memo import remembered_shapes
@@ -22,32 +29,49 @@ Weights = dict[str, np.ndarray]
 
 def read_config(
     name: str, files: Sequence[Path], families: Iterable[BackboneFamily], offer: str, image_size: int, options: Fields
-) -> tuple[BackboneFamily, Any]:
-    """`files` are the settings and any preprocessor's. `offer` tells the user what would load instead."""
-    settings, preprocessor = read_settings(files[0]), read_settings(files[1]) if files[1:] else {}
+) -> tuple[BackboneFamily, Any, str]:
+    """The family, its config, and the filter that the weights name, for which a user's config needs no field.
+
+    `files` are the settings and any preprocessor's. `offer` tells the user what would load instead.
+    """
+    settings = read_settings(files[0])
+    preprocessor = read_preprocessor(files[1:])
     try:
         family = next((each for each in families if each.recognises(settings)), None)
         if family is None:
             kind = settings.get("model_type") or settings.get("architecture")
             raise OsicError(f"It is of type {kind!r:.80}." if kind else "Its config.json names no type of model.")
         require(settings, quantization_config=None)
-        config = family.config(**{**family.describe(settings), **pixel_statistics(settings, preprocessor), **options})
+        fields = {**family.describe(settings), **pixel_statistics(settings, preprocessor)}
+        named_filter = resize_filter(settings, preprocessor)
+        if hasattr(family.config, "resize_filter"):
+            fields["resize_filter"] = named_filter
+        config = family.config(**{**fields, **options})
         stated = 0 if image_size or "image_size" in options else input_size(settings, preprocessor)
     except OsicError as error:
         raise OsicError(f"The backbone {name} can't be loaded. {error}\n{offer}") from error
     with contextlib.suppress(OsicError):  # PyTorch pads or crops what doesn't fit. The architecture's size does fit.
         config = family.at_size(config, stated)
-    return family, family.at_size(config, image_size)
+    return family, family.at_size(config, image_size), named_filter
 
 
-def read_weights(name: str, file: Path, family: BackboneFamily, config: Any) -> tuple[Any, Weights]:
+def read_weights(name: str, files: Sequence[Path], family: BackboneFamily, config: Any) -> tuple[Any, Weights]:
     """A missing, surplus or misshapen tensor is an error."""
-    try:
-        with safetensors.safe_open(file, "numpy") as opened:
-            tensors = Tensors(name, opened.keys(), opened.get_tensor)
+    with contextlib.ExitStack() as stack:
+        holders: dict[str, Any] = {}  # Each tensor's open file.
+        for file in files:
+            try:
+                opened = stack.enter_context(safetensors.safe_open(file, "numpy"))
+            except (OSError, safetensors.SafetensorError) as error:
+                raise OsicError(f"{file} is damaged or unreadable ({error}). Download it again.") from error
+            if repeated := holders.keys() & opened.keys():
+                raise OsicError(f"{file} holds {min(repeated)}, and so does another shard. Download them again.")
+            holders |= dict.fromkeys(opened.keys(), opened)
+        tensors = Tensors(name, holders, lambda tensor: holders[tensor].get_tensor(tensor))
+        try:
             config = family.convert(config, tensors) or config
-    except (OSError, safetensors.SafetensorError) as error:
-        raise OsicError(f"{file} is damaged or unreadable ({error}). Download it again.") from error
+        except safetensors.SafetensorError as error:
+            raise OsicError(f"The weights in {name} are unreadable ({error}). Download them again.") from error
 
     def shapes() -> dict[str, Any]:
         return Blueprint(lambda rngs: config.build(Compute(), rngs)).shapes

@@ -1,15 +1,19 @@
-"""Reading what timm and transformers write beside the weights: config.json and preprocessor_config.json."""
+"""Reading what timm and transformers write beside the weights: config.json and the preprocessor's settings."""
 
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from osic_jax.errors import OsicError
 
 Settings = Mapping[str, Any]
+
+_PROCESSOR = "processor_config.json"
+PREPROCESSOR_FILES = (_PROCESSOR, "preprocessor_config.json")  # In the order that transformers reads them.
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # By Pillow's numbers.
 
 
 def read_settings(file: Path) -> Settings:
@@ -20,6 +24,17 @@ def read_settings(file: Path) -> Settings:
     if not isinstance(settings, dict):
         raise OsicError(f"{file} is damaged: it holds no JSON object. Download it again.")
     return settings
+
+
+def read_preprocessor(files: Sequence[Path]) -> Settings:
+    """From the first of the files that has settings for pictures."""
+    for file in files:
+        settings = read_settings(file)
+        if file.name != _PROCESSOR:
+            return settings
+        if "image_processor" in settings:
+            return section(settings, "image_processor")
+    return {}
 
 
 def _refusal(name: str, value: Any, needed: str) -> OsicError:
@@ -99,3 +114,15 @@ def input_size(settings: Settings, preprocessor: Settings) -> int:
     sides = list(size.values()) if isinstance(size, dict) else size[-2:] if isinstance(size, list) else [size]
     sides = [side for side in sides if type(side) is int and side > 0]
     return sides[0] if len(set(sides)) == 1 else 0
+
+
+def resize_filter(settings: Settings, preprocessor: Settings) -> str:
+    """The name of the filter that the weights' pictures were resized with. Bicubic if the files imply none."""
+    if timm := section(settings, "pretrained_cfg"):
+        return choice(timm, "interpolation", "bicubic", *FILTERS)
+    if preprocessor.get("resample") is not None:
+        return FILTERS[int(choice(preprocessor, "resample", *range(len(FILTERS))))]
+    # Of transformers' preprocessors for these families, only ViT's is bilinear by default. Swin uses it too.
+    kind = preprocessor.get("image_processor_type") or preprocessor.get("feature_extractor_type")
+    is_vits = str(kind or settings.get("model_type")).lower().startswith(("vit", "swin"))
+    return "bilinear" if preprocessor and is_vits else "bicubic"

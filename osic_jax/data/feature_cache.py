@@ -5,9 +5,13 @@ A cache folder belongs to one set of weights and one preprocessing. It holds two
 the digest of its image's bytes, or, to save reading them, by the digest of the file's stamp. Rows reach
 the disk before their entries, so a killed process leaves nothing half done in use. An entry also holds its
 row's checksum. A row that fails it is never used, and is extracted again at the end of the file.
+
+No key covers all the code that a backbone runs. So a folder also holds `probe.f16`, the features of one generated
+picture, and is used only by a backbone that gives the same.
 """
 
 import hashlib
+import itertools
 import math
 import os
 import shutil
@@ -32,6 +36,8 @@ from osic_jax.locks import locked
 FORMAT_VERSION = 2
 _ENTRY = struct.Struct("<16sQI")
 _SPARE_BYTES = 2**30  # Left free for checkpoints.
+_PROBE_TOLERANCE = 1e-3  # Of a sight's norm. Machines that share a cache round differently.
+_LOCK_MESSAGE = "Waiting for another process that is filling the feature cache."
 
 Shapes = Sequence[tuple[int, int, int]]
 Features = list[Float16[np.ndarray, "B h h c"]]
@@ -89,13 +95,21 @@ class CachedFeatures:
 
 
 class FeatureCache:
-    def __init__(self, backbone: str, shapes: Shapes, image_size: int) -> None:
+    def __init__(self, backbone: str, shapes: Shapes, image_size: int, resize_filter: str = "bicubic") -> None:
         """`backbone` tells apart everything that computes differently: weights, architecture, precision."""
         self._shapes, self._image_size = shapes, image_size
+        self._resize_filter = resize_filter
         self._row_bytes = 2 * sum(math.prod(shape) for shape in shapes)
-        key = repr((backbone, list(shapes), image_size, PREPROCESSING_VERSION))
+        key = repr((backbone, list(shapes), image_size, resize_filter, PREPROCESSING_VERSION))
         self.folder = cache_dir() / f"features-v{FORMAT_VERSION}" / _digest(key.encode()).hex()
-        self._rows_path, self._index_path = self.folder / "rows.f16", self.folder / "index"
+
+    @property
+    def _rows_path(self) -> Path:
+        return self.folder / "rows.f16"
+
+    @property
+    def _index_path(self) -> Path:
+        return self.folder / "index"
 
     def fill(
         self,
@@ -110,10 +124,11 @@ class FeatureCache:
         stamps = list(map(_stamp, images))
         faults: dict[bytes, UnreadableImage] = {}
         try:
+            self._choose_folder(extract(np.stack([_probe_picture(self._image_size)] * batch_size)))
             index = self._read_index()
             damaged = self._damaged({index[stamp] for stamp in stamps if stamp in index})
             if damaged or not all(stamp in index for stamp in stamps):
-                with locked(self.folder / "lock", "Waiting for another process that is filling the feature cache."):
+                with locked(self.folder / "lock", _LOCK_MESSAGE):
                     index = self._extend(dict(zip(stamps, images, strict=True)), damaged, extract, batch_size, faults)
         except OSError as error:
             warn(
@@ -125,6 +140,22 @@ class FeatureCache:
         rows = np.array([lost[stamp] if stamp in lost else index[stamp].number for stamp in stamps], np.int64)
         checksums = dict(index[stamp] for stamp in stamps if stamp not in lost)
         return CachedFeatures(self._rows_path, self._shapes, rows, checksums, list(faults.values()))
+
+    def _choose_folder(self, probe: Features) -> None:
+        """The first whose probe agrees, or a new one. The others stay, since a run may be reading them."""
+        ours = [np.asarray(sight[0], np.float16).ravel() for sight in probe]
+        for number in itertools.count():
+            self.folder = self.folder.with_suffix(f".{number}" if number else "")
+            file = self.folder / "probe.f16"
+            if not file.exists():
+                with locked(self.folder / "lock", _LOCK_MESSAGE):
+                    if not (file.exists() or self._index_path.exists()):
+                        file.with_suffix(".new").write_bytes(np.concatenate(ours).tobytes())
+                        file.with_suffix(".new").replace(file)
+                        if number:
+                            say("The backbone computes other features than those that are cached.")
+            if file.exists() and _agree(ours, np.fromfile(file, np.float16)):
+                return
 
     def _read_index(self) -> dict[bytes, _Row]:
         if not (self._index_path.exists() and self._rows_path.exists()):
@@ -201,7 +232,7 @@ class FeatureCache:
         digests, failed = list(missing), {}
         with self._rows_path.open("ab") as file, progress("Extracting features", len(digests)) as advance:
             number = file.truncate(file.tell() - file.tell() % self._row_bytes) // self._row_bytes
-            batches = _decoded(list(missing.values()), self._image_size, batch_size)
+            batches = _decoded(list(missing.values()), self._image_size, self._resize_filter, batch_size)
             for start, (pixels, errors) in zip(range(0, len(digests), batch_size), batches, strict=True):
                 sights = [np.asarray(sight).reshape(batch_size, -1) for sight in extract(pixels)]
                 entries = {}
@@ -219,6 +250,23 @@ class FeatureCache:
                 index.update(entries)
                 advance(len(errors))
         return failed
+
+
+def _probe_picture(size: int) -> UInt8[np.ndarray, "S S 3"]:
+    """Waves of every colour, from coarse to fine."""
+    y, x, channel = np.indices((size, size, 3))
+    return ((3 * x * x + x * y + 5 * y * (channel + 1)) * 16 // size + 85 * channel).astype(np.uint8)
+
+
+def _agree(sights: Sequence[Float16[np.ndarray, "n"]], stored: Float16[np.ndarray, "row"]) -> bool:
+    ends = np.cumsum([len(sight) for sight in sights])
+    if len(stored) != ends[-1]:
+        return False
+    for pair in zip(sights, np.split(stored, ends[:-1]), strict=True):
+        ours, theirs = np.nan_to_num(pair).astype(np.float64)
+        if np.linalg.norm(ours - theirs) > _PROBE_TOLERANCE * np.linalg.norm(ours):
+            return False
+    return True
 
 
 def _stamp(image: ImageSource) -> bytes:
@@ -241,13 +289,13 @@ def _content_digests(
 
 
 def _decoded(
-    images: Sequence[ImageSource], size: int, batch_size: int
+    images: Sequence[ImageSource], size: int, resize_filter: str, batch_size: int
 ) -> Iterable[tuple[UInt8[np.ndarray, "B S S 3"], Sequence[UnreadableImage | None]]]:
     """Full batches, the last one padded, each decoded while the one before it is in the backbone."""
 
     def decode(image: ImageSource) -> tuple[np.ndarray, UnreadableImage | None]:
         try:
-            return load_image(image, size), None
+            return load_image(image, size, resize_filter), None
         except UnreadableImage as error:
             return np.zeros((size, size, 3), np.uint8), error
 

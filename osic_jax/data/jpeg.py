@@ -1,4 +1,4 @@
-"""Finds the damage in a JPEG that libjpeg only warns of. Pillow hides the warnings, and fills what is lost with grey."""
+"""Finds the damage in a JPEG that libjpeg only warns of. Pillow hides the warnings, and fills in grey."""
 
 import re
 

@@ -36,15 +36,16 @@ class Inputs(Protocol):
 class Pixels:
     images: Sequence[ImageSource]
     size: int
+    resize_filter: str = "bicubic"
 
     def load(
         self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None
     ) -> UInt8[np.ndarray, "B S S 3"]:
         """Augmented if each image is given a seed."""
         if seeds is None:
-            return np.stack([load_image(self.images[i], self.size) for i in indices])
+            return np.stack([load_image(self.images[i], self.size, self.resize_filter) for i in indices])
         rngs = map(np.random.default_rng, seeds)
-        return np.stack([load_augmented(self.images[i], self.size, next(rngs)) for i in indices])
+        return np.stack([load_augmented(self.images[i], self.size, next(rngs), self.resize_filter) for i in indices])
 
 
 class EncodedCaptions:

@@ -74,7 +74,7 @@ class Captioner:
         self._ensemble = Ensemble([(recipe, params), *others])
         self._ensemble.params = jax.device_put(self._ensemble.params)
         backbones = [group[0].backbone for group in self._ensemble.recipes]
-        self._sizes = [(backbone.image_size, "bicubic") for backbone in backbones]
+        self._sizes = [(backbone.image_size, backbone.resize_filter) for backbone in backbones]
         self._compute = inference_compute(recipe.config, jax.devices()[0])
         self._searches: dict[tuple[Compute, SearchOptions, int, bool], Any] = {}
         self._lock = threading.RLock()  # One search fills the device, so threads lose nothing by taking turns.

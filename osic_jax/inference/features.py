@@ -33,5 +33,5 @@ def cached_features(
     blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
     on_device = jax.device_put(weights, jax.local_devices()[0])
     extract = extractor(blueprint)
-    cache = FeatureCache(identity, config.feature_shapes, config.backbone.image_size)
+    cache = FeatureCache(identity, config.feature_shapes, config.backbone.image_size, config.backbone.resize_filter)
     return cache.fill(images, lambda pixels: extract(on_device, pixels), extraction_batch_size())

@@ -25,6 +25,10 @@ class BackboneConfig(Protocol):
     def image_size(self) -> int: ...
 
     @property
+    def resize_filter(self) -> str:
+        """Pillow's name for the filter that brings a picture to `image_size`, in lower case."""
+
+    @property
     def mean(self) -> RGB: ...
 
     @property

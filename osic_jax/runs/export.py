@@ -32,9 +32,13 @@ def is_export(folder: Path) -> bool:
     return (folder / "export.json").is_file()
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _sha256(*paths: Path) -> str:
+    """Of the files' bytes, one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
 
 
 def _on_the_hub(recipe: Recipe, backbone: Mapping[str, np.ndarray]) -> dict[str, str] | None:
@@ -54,7 +58,7 @@ def _on_the_hub(recipe: Recipe, backbone: Mapping[str, np.ndarray]) -> dict[str,
     # Resized position embeddings may differ in their last bits from machine to machine.
     if not shapes_agree or not all(np.allclose(backbone[k], v, rtol=0, atol=1e-6) for k, v in theirs.items()):
         return None
-    return {"hub_id": name, "revision": files[1].parent.name, "sha256": _sha256(files[1])}
+    return {"hub_id": name, "revision": files.weights[0].parent.name, "sha256": _sha256(*files.weights)}
 
 
 def check_destination(out: Path) -> None:
@@ -92,13 +96,14 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
 def _hub_backbone(source: Mapping[str, str], folder: str | None, image_size: int) -> dict[str, np.ndarray]:
     name = folder or source["hub_id"]
     files = locate_pretrained(name, option="--backbone FOLDER")
-    if _sha256(files[1]) != source["sha256"]:
+    if _sha256(*files.weights) != source["sha256"]:
         with contextlib.suppress(OsicError):  # The hub's main branch may have moved on.
             files = locate_pretrained(name, source["revision"])
-        if _sha256(files[1]) != source["sha256"]:
+        if _sha256(*files.weights) != source["sha256"]:
             raise OsicError(
-                f"{files[1]} is not the backbone that this model was trained on. It needs revision "
-                f"{source['revision']} of {source['hub_id']}. If that file is damaged, remove it and try again."
+                f"{' with '.join(map(str, files.weights))} is not the backbone that this model was trained on. "
+                f"It needs revision {source['revision']} of {source['hub_id']}. "
+                "If a file is damaged, remove it and try again."
             )
     return {BACKBONE + key: value for key, value in convert_pretrained(name, files, image_size)[1].items()}
 

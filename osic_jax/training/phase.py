@@ -69,7 +69,7 @@ class Phase:
             if not setup.layout.on_any_host(cached is None) and cached:
                 rows = (cached.rows[: len(train)], cached.rows[len(train) :])
                 return [dataclasses.replace(cached, rows=part) for part in rows]
-        return [Pixels(images, model.backbone.image_size) for images in (train, val)]
+        return [Pixels(images, model.backbone.image_size, model.backbone.resize_filter) for images in (train, val)]
 
     @contextlib.contextmanager
     def batches(self, start: int, stop: int) -> Iterator[Iterator[Batch]]:

@@ -37,7 +37,7 @@ def _inputs(
         for recipe in recipes
     ):
         features = cached_features(first.model, compute, params, images)
-    return features or Pixels(images, first.backbone.image_size)
+    return features or Pixels(images, first.backbone.image_size, first.backbone.resize_filter)
 
 
 def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequence[TrainedModel] = ()) -> list[str]:

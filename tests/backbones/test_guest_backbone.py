@@ -112,9 +112,14 @@ def test_weights_under_its_own_names_load_with_their_statistics(lab, tmp_path, r
         starting_backbone(dataclasses.replace(lab(), pretrained=True))
     params = random_params(blueprint_of(starting_backbone(lab())[0]))
     safetensors.numpy.save_file({k.removeprefix("module."): v for k, v in params.items()}, "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"input_size": [3, 32, 32], "std": [1, 2, 3]}}))
-    config, weights = starting_backbone(lab(weights=str(tmp_path)))
-    assert (config.image_size, config.std) == (32, (1, 2, 3))
+    stated = {"input_size": [3, 32, 32], "std": [1, 2, 3], "interpolation": "bilinear"}
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": stated}))
+    config, weights = starting_backbone(options := lab(weights=str(tmp_path)))
+    assert (config.image_size, config.std, config.resize_filter) == (32, (1, 2, 3), "bilinear")
+    stored = backbone_to_json(config)
+    assert backbone_from_json(stored, options) == config
+    del stored["resize_filter"]  # As in format 2.
+    assert backbone_from_json(stored, options).resize_filter == "bicubic"
     np.testing.assert_equal(weights, params)
     with pytest.raises(OsicError, match=r"convs.0.bias has shape \(32,\), not \(4,\)"):
         starting_backbone(lab(weights=str(tmp_path), width=4))

@@ -7,13 +7,22 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
-from tiny import write_dinov2
+from tiny import TINY, dinov2_tensors, write_dinov2
 
 from osic_jax import OsicError
 from osic_jax.backbones import convert_pretrained, load_pretrained, locate_pretrained
 from osic_jax.backbones.hub import HubError, fetch
+from osic_jax.config import load_config, resolve
+from osic_jax.runs.export import write_export
+from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.trained import open_model
+from osic_jax.text.words import Vocabulary
+
+OLD = "b" * 40  # The commit that has the tag v1.
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -22,11 +31,12 @@ class Hub(BaseHTTPRequestHandler):
         self.server.asked.append(name)
         if self.server.fault == "hang up":
             return
-        body = self.server.files.get(name)
-        status, code = self.server.fault or ((404, "EntryNotFound") if body is None else (200, ""))
+        commit = OLD if self.path.split("/")[-2] in ("v1", OLD) else "a" * 40
+        body = (self.server.old_files if commit == OLD else self.server.files).get(name)
+        status, code = self.server.fault or ((404, self.server.absent) if body is None else (200, ""))
         body = body if status == 200 else b""
         self.send_response(status)
-        headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
         for header, value in (headers | {"X-Error-Code": code}).items():
             self.send_header(header, str(value))
         self.end_headers()
@@ -44,6 +54,7 @@ def hub(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {file.name: file.read_bytes() for file in Path(write_dinov2(tmp_path / "served")).iterdir()}
         server.asked, server.fault = [], None
+        server.absent = "EntryNotFound"
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": address,
@@ -73,6 +84,64 @@ def test_what_has_loaded_once_needs_no_network(hub, preprocessor):
     hub.asked.clear()
     assert load_pretrained("lab/net")[0] == convert_pretrained("lab/net", locate_pretrained("lab/net"))[0] == config
     assert not hub.asked
+
+
+def test_a_mirror_that_sends_no_error_codes_gives_the_statistics(hub, capsys):
+    hub.absent = ""
+    hub.files["preprocessor_config.json"] = b'{"image_mean": 0.25}'
+    assert load_pretrained("lab/net")[0].mean[0] == 0.25
+    hub.fault = "hang up"
+    assert load_pretrained("lab/net")[0].mean[0] == 0.25
+    assert "pixel statistics" not in capsys.readouterr().err
+
+
+def in_shards(tensors):
+    places = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(tensors)}
+    files = {"model.safetensors.index.json": json.dumps({"weight_map": places}).encode()}
+    for file in set(places.values()):
+        files[file] = safetensors.numpy.save({name: x for name, x in tensors.items() if places[name] == file})
+    return files
+
+
+def test_a_revision_in_shards_loads_and_an_export_names_it(hub, tmp_path, random_params):
+    tensors = dinov2_tensors(seed=1)
+    processor = json.dumps({"image_processor": {"image_mean": 0.25}}).encode()
+    hub.old_files = {"config.json": hub.files["config.json"], "processor_config.json": processor, **in_shards(tensors)}
+    backbone, weights = load_pretrained("lab/net@v1")
+    assert backbone.mean[0] == 0.25 and load_pretrained("lab/net")[0].mean[0] == 0.485
+    np.testing.assert_equal(weights, load_pretrained(write_dinov2(tmp_path / "whole", tensors))[1])
+
+    hub.asked.clear()
+    config = resolve(load_config("cpu_xe"), TINY | {"model.backbone.name": "lab/net@v1"})
+    recipe = Recipe(config, backbone, Vocabulary(), {split: {"images": 1} for split in ("train", "val")})
+    params = random_params(recipe.blueprint()) | {f"backbone.{name}": x for name, x in weights.items()}
+    write_export(tmp_path / "out", recipe, params, 1, "float32")
+    assert json.loads((tmp_path / "out/export.json").read_text())["backbone"]["revision"] == OLD
+    np.testing.assert_equal(open_model(tmp_path / "out").params, params)
+    assert not hub.asked
+
+    locate_pretrained("lab/net@v1").weights[-1].write_bytes(b"damaged")
+    with pytest.raises(OsicError, match="not the backbone that this model was trained on"):
+        open_model(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model-1.safetensors": None}, "has no model-1.safetensors"),
+        ({"model-1.safetensors": b"cut"}, "model-1.safetensors is damaged"),
+        ({"model-1.safetensors": safetensors.numpy.save(dinov2_tensors())}, "so does another shard"),
+        ({"model.safetensors.index.json": b'{"weight_map": {"a": "../a.safetensors"}}'}, "files beside it"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_faulty_shard_is_named(tmp_path, change, cause):
+    Path(write_dinov2(tmp_path), "model.safetensors").unlink()
+    for name, data in (in_shards(dinov2_tensors()) | change).items():
+        if data:
+            (tmp_path / name).write_bytes(data)
+    with pytest.raises(OsicError, match=cause):
+        load_pretrained(str(tmp_path))
 
 
 def test_statistics_out_of_reach_get_a_warning(hub, capsys):

@@ -109,10 +109,28 @@ def test_impossible_statistics_are_refused(tmp_path, text):
         load_pretrained(write_dinov2(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("processor", "mean", "resize_filter"),
+    [
+        ({"image_processor": {"image_mean": 0.25, "resample": 1}}, 0.25, "lanczos"),
+        ({"image_processor": {"image_processor_type": "ViTImageProcessor"}}, IMAGENET_MEAN[0], "bilinear"),
+        ({"image_processor": {"image_processor_type": "BitImageProcessor"}}, IMAGENET_MEAN[0], "bicubic"),
+        ({"processor_class": "CLIPProcessor"}, 0.75, "nearest"),
+    ],
+)
+def test_the_processors_file_comes_first_and_names_the_filter(tmp_path, processor, mean, resize_filter):
+    (tmp_path / "processor_config.json").write_text(json.dumps(processor))
+    (tmp_path / "preprocessor_config.json").write_text('{"image_mean": 0.75, "resample": 0}')
+    config = load_pretrained(write_dinov2(tmp_path))[0]
+    assert (config.mean[0], config.resize_filter) == (mean, resize_filter)
+    assert backbone_from_json(backbone_to_json(config), BackboneOptions()) == config
+
+
 def test_a_stored_backbone_without_statistics_has_imagenets():
     stored = {"family": "dinov2", "width": 8, "depth": 4, "heads": 1, "image_size": 32, "patch": 2, "grid": 8}
     config = backbone_from_json(stored, BackboneOptions())
     assert (config.mean, config.std) == ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    assert config.resize_filter == "bicubic"
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,18 @@ SHAPES = [(2, 2, 3), (1, 1, 3)]
 
 
 class Backbone:
-    """Its features are an image's own pixels."""
+    """Its features are an image's own pixels. It counts the batches of grey pictures, which the probe is not."""
 
-    def __init__(self, fail_after=None):
-        self.batches, self.fail_after = 0, fail_after
+    def __init__(self, fail_after=None, gain=1):
+        self.batches, self.fail_after, self.gain = 0, fail_after, gain
 
     def __call__(self, pixels):
-        if self.batches == self.fail_after:
-            raise KeyboardInterrupt
-        self.batches += 1
-        return [pixels.astype(np.float16), pixels[:, :1, :1].astype(np.float16) + 1]
+        if (pixels == pixels[..., :1]).all():
+            if self.batches == self.fail_after:
+                raise KeyboardInterrupt
+            self.batches += 1
+        features = (self.gain * pixels.astype(np.float32)).astype(np.float16)
+        return [features, features[:, :1, :1] + 1]
 
 
 def paint(path, level):
@@ -66,6 +68,28 @@ def test_other_weights_or_preprocessing_share_nothing(monkeypatch):
     folders = {FeatureCache(digest, SHAPES, size).folder for digest in digests for size in (2, 4)}
     monkeypatch.setattr("osic_jax.data.feature_cache.PREPROCESSING_VERSION", -1)
     assert len(folders | {FeatureCache(digests[0], SHAPES, 2).folder}) == 5
+
+
+def test_a_backbone_whose_code_changed_gets_features_of_its_own(images, capsys):
+    assert levels(images, Backbone()) == list(range(7))
+    assert levels(images, Backbone(gain=2)) == list(range(0, 14, 2))
+    assert "computes other features" in capsys.readouterr().err
+    assert levels(images, Backbone(fail_after=0, gain=2)) == list(range(0, 14, 2))
+    assert levels(images, Backbone(fail_after=0, gain=1.0005)) == list(range(7))  # Another machine's rounding.
+
+
+def test_rows_without_a_probe_are_not_trusted(images):
+    levels(images, Backbone())
+    (FeatureCache("weights", SHAPES, 2).folder / "probe.f16").unlink()
+    assert levels(images, Backbone(gain=2)) == list(range(0, 14, 2))
+
+
+def test_each_filter_has_its_own_features(images, tmp_path):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8))
+    picture.save(tmp_path / "noise.png")
+    for name in ("bicubic", "bilinear"):
+        cached = FeatureCache("weights", SHAPES, 2, name).fill([ImageFile(str(tmp_path / "noise.png"))], Backbone(), 2)
+        np.testing.assert_array_equal(cached.load([0])[0][0], picture.resize((2, 2), Image.Resampling[name.upper()]))
 
 
 def test_filling_resumes_past_torn_writes(images):

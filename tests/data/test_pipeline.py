@@ -86,7 +86,9 @@ def test_augmentation_varies_but_keeps_sides_and_colours(tmp_path):
     picture = np.zeros((60, 60, 3), np.uint8)
     picture[:, :30, 0] = picture[:, 30:, 2] = 200
     Image.fromarray(picture).save(tmp_path / "a.png")
-    views = [load_augmented(ImageFile(str(tmp_path / "a.png")), 32, np.random.default_rng(s)) for s in range(20)]
+    views = [
+        load_augmented(ImageFile(str(tmp_path / "a.png")), 32, np.random.default_rng(s), "bicubic") for s in range(20)
+    ]
     assert len({view.tobytes() for view in views}) > 15
     for view in views:
         assert view[:, :10, 0].min() > 170 and view[:, -10:, 2].min() > 170
@@ -115,3 +117,9 @@ def test_the_demos_references_are_true_of_their_scenes(tiny):
     for record in open_dataset(DataOptions(tiny["data.path"])).splits["train"]:
         scene = described[int(record.id.removesuffix(".png"))]
         assert len(set(record.captions)) == 4 and all(map(scene.is_described_by, record.captions))
+
+
+def test_pixels_are_resized_with_the_given_filter_when_augmented_too(tmp_path):
+    Image.fromarray(np.uint8([[0, 200], [200, 0]])).save(tmp_path / "a.png")
+    pixels = Pixels([ImageFile(str(tmp_path / "a.png"))], 32, "nearest")
+    assert len(np.unique(pixels.load([0]))) == len(np.unique(pixels.load([0], [[1]]))) == 2

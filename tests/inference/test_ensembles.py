@@ -17,7 +17,8 @@ from osic_jax.workflows.evaluate import caption_records
 
 def probabilities(model, picture, tokens):
     """Of each token, by teacher forcing, which shares nothing with the search."""
-    blueprint, pixels = model.recipe.blueprint(), load_image(picture, model.recipe.backbone.image_size)[None]
+    blueprint, backbone = model.recipe.blueprint(), model.recipe.backbone
+    pixels = load_image(picture, backbone.image_size, backbone.resize_filter)[None]
 
     def logits(params):
         bound = blueprint.bind(params)

@@ -1,11 +1,13 @@
 """Our backbones against timm and transformers, through the files that those libraries save."""
 
+import dataclasses
 import math
 
 import jax
 import numpy as np
 import pytest
 import timm
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -13,6 +15,7 @@ from timm.models._hub import save_for_hf
 
 from osic_jax.backbones import architecture_named, load_pretrained, starting_backbone
 from osic_jax.config import BackboneOptions
+from osic_jax.data.images import load_image
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
 
@@ -41,18 +44,18 @@ def timm_swin(size, window, width, depths, heads):
     name = "swin_tiny_patch4_window7_224" if window == 7 else "swin_base_patch4_window12_384"
     arguments = {"embed_dim": width, "depths": depths, "num_heads": heads}
     model = randomise(timm.create_model(name, **arguments))
-
-    def sights(pixels):
-        x, found = model.patch_embed(pixels), []
-        for stage in model.layers:
-            found.append(x := stage(x))
-        return [*found[:-1], model.norm(x)]
-
     return (
         model,
-        sights,
+        lambda pixels: timm_swin_sights(model, pixels),
         lambda folder: save_for_hf(model, folder, model_args=arguments, safe_serialization=True),
     )
+
+
+def timm_swin_sights(model, pixels):
+    x, found = model.patch_embed(pixels), []
+    for stage in model.layers:
+        found.append(x := stage(x))
+    return [*found[:-1], model.norm(x)]
 
 
 def transformers_swin(size, window, width, depths, heads):
@@ -218,11 +221,11 @@ def test_clips_preset_is_transformers_default(tmp_path):
 
 
 def real_sights(name):
-    """Our sights of one smooth picture, standardised as the backbone's config says, and that picture."""
+    """Our sights of a picture that is neither square nor of the backbone's size, and that picture."""
     config, weights, forward = ours(name)
-    coarse = np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8)
-    image = Image.fromarray(coarse).resize((224, 224), Image.Resampling.BICUBIC)
-    pixels = (np.asarray(image)[None] / 255 - config.mean) / config.std
+    coarse = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((400, 300), Image.Resampling.NEAREST)
+    pixels = (load_image(image, config.image_size, config.resize_filter)[None] / 255 - config.mean) / config.std
     return config, jax.jit(forward)(weights, pixels.astype(np.float32)), image
 
 
@@ -238,17 +241,43 @@ def real_sights(name):
 @torch.no_grad()
 def test_real_weights_in_transformers(name, kind, grid):
     config, sights, image = real_sights(name)
-    assert config == architecture_named(name)
-    processor = transformers.AutoImageProcessor.from_pretrained(name)
-    pixels = processor(image, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
+    assert dataclasses.replace(config, resize_filter="bicubic") == architecture_named(name)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    whole = {"size": {"height": 224, "width": 224}, "do_center_crop": False}
+    pixels = processor(image, **whole, return_tensors="pt").pixel_values
     model = getattr(transformers, kind).from_pretrained(name).eval()
     assert_sights_agree(sights, vit_sights(model, pixels, (3, 6, 9, 12), grid) if grid else swin_sights(model, pixels))
+
+
+def timm_pixels(model, image):
+    settings = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0, "crop_mode": "squash"}
+    return timm.data.create_transform(**settings)(image)[None]
+
+
+@torch.no_grad()
+def test_a_real_swin_in_timms_layout():
+    _, sights, image = real_sights("timm/swin_tiny_patch4_window7_224.ms_in1k")
+    model = timm.create_model("swin_tiny_patch4_window7_224.ms_in1k", pretrained=True).eval()
+    assert_sights_agree(sights, timm_swin_sights(model, timm_pixels(model, image)))
 
 
 @torch.no_grad()
 def test_the_example_is_timms_resnet():
     _, sights, image = real_sights("examples.backbone:resnet")
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, features_only=True, out_indices=(1, 2, 3, 4)).eval()
-    settings = timm.data.resolve_model_data_config(model) | {"crop_pct": 1.0}
-    expected = model(timm.data.create_transform(**settings)(image)[None])
-    assert_sights_agree(sights, [x.permute(0, 2, 3, 1) for x in expected])
+    assert_sights_agree(sights, [x.permute(0, 2, 3, 1) for x in model(timm_pixels(model, image))])
+
+
+def test_shards_and_a_processor_as_transformers_saves_them(tmp_path):
+    model = randomise(transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**WIDE)))
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    settings = {"image_mean": [0.1, 0.2, 0.3], "resample": 1, "size": {"height": 56, "width": 56}}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    transformers.SiglipProcessor(transformers.SiglipImageProcessor(**settings), tokenizer).save_pretrained(tmp_path)
+    assert not {"model.safetensors", "preprocessor_config.json"} & {file.name for file in tmp_path.iterdir()}
+
+    _, sights, image = real_sights(tmp_path)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path, backend="pil")
+    pixels = processor(image, return_tensors="pt").pixel_values
+    assert_sights_agree(sights, vit_sights(model, pixels, (1, 2, 3, 5), 7))

@@ -23,7 +23,7 @@ from osic_jax.text.words import Vocabulary
 from osic_jax.workflows.onnx.operators import RULES
 
 CAPTIONS = ["A dog's ball (red) rolls, and 3 cats watch.", "Zwei Hunde laufen über die Straße!", "one two three four"]
-SWIN = SwinConfig(width=4, depths=(2, 1), heads=(1, 2), window=2, image_size=16)
+SWIN = SwinConfig(width=4, depths=(2, 1), heads=(1, 2), window=2, image_size=16, resize_filter="bilinear")
 VIT = ViTConfig(8, 4, 2, 8, image_size=16, patch=4, grid=2, activation="gelu_pytorch_tanh", embed_norm=True)
 PAPER = {"model.dmse.enabled": True, "model.dmse.merge": "patch", "model.ddr.layers": 1, "model.backbone.frozen": False}
 
@@ -161,6 +161,17 @@ def test_a_damaged_folder_is_named(file, content, message, swin, pictures, tmp_p
     done = caption_py(folder, pictures)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
+def test_zeroed_bytes_give_no_caption(name, swin, pictures, tmp_path):
+    file = shutil.copytree(swin[1], tmp_path / "copy") / name
+    data = file.read_bytes()
+    tenth = len(data) // 10
+    file.write_bytes(data[:tenth] + bytes(tenth) + data[2 * tenth :])
+    done = caption_py(file.parent, pictures)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"{name} is damaged" in done.stderr
 
 
 def test_a_missing_package_is_named(swin, pictures, tmp_path):

@@ -21,6 +21,7 @@ class Dinov2Config:
     epsilon: float = 1e-6
     mean: RGB = IMAGENET_MEAN
     std: RGB = IMAGENET_STD
+    resize_filter: str = "bicubic"
 
     def build(self, compute: Compute, rngs: nnx.Rngs) -> "Dinov2":
         return Dinov2(self, compute, rngs=rngs)

@@ -42,6 +42,7 @@ class SwinConfig:
     drop_path: float = 0.1
     mean: RGB = IMAGENET_MEAN
     std: RGB = IMAGENET_STD
+    resize_filter: str = "bicubic"
 
     def build(self, compute: Compute, rngs: nnx.Rngs) -> "Swin":
         return Swin(self, compute, rngs=rngs)

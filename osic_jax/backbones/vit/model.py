@@ -55,6 +55,7 @@ class ViTConfig:
     embed_norm: bool = False  # CLIP has a norm before the first block, and no bias in the patch embedding.
     mean: RGB = (0.5, 0.5, 0.5)
     std: RGB = (0.5, 0.5, 0.5)
+    resize_filter: str = "bicubic"
 
     def build(self, compute: Compute, rngs: nnx.Rngs) -> "ViT":
         return ViT(self, compute, rngs=rngs)

@@ -16,7 +16,7 @@ from osic_jax.runs.recipe import Recipe
 from osic_jax.text.subwords import Subwords
 from osic_jax.workflows.onnx.check import check_folder, trial_pictures
 from osic_jax.workflows.onnx.folder import write_code
-from osic_jax.workflows.onnx.folder.caption import FORMAT_VERSION
+from osic_jax.workflows.onnx.folder.caption import FORMAT_VERSION, model_digests
 from osic_jax.workflows.onnx.graph import Untranslatable
 from osic_jax.workflows.onnx.translate import translate
 
@@ -44,7 +44,9 @@ def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step:
         "format_version": FORMAT_VERSION,
         "step": step,
         "dtype": dtype,
+        "sha256": model_digests(folder),
         "image_size": size,
+        "resize_filter": recipe.backbone.resize_filter,
         "max_words": recipe.config.data.max_words,
         "sentences": recipe.config.decode.sentences,
         "tokenizer": recipe.tokenizer.to_json(),

@@ -54,7 +54,8 @@ def insights(
     for row, tokens in zip(targets, sentences, strict=True):
         row[0, : len(tokens)] = tokens
     packed = pack(targets, length)
-    pixels = np.stack([load_image(image, recipe.backbone.image_size) for image in images])
+    backbone = recipe.backbone
+    pixels = np.stack([load_image(image, backbone.image_size, backbone.resize_filter) for image in images])
     inspect = compiled(lambda params, *inputs: look_inside(blueprint.bind(params), *inputs))
     found = jax.device_get(inspect(dict(params), pixels, packed.inputs, packed.positions))
     side = recipe.backbone.sights[-1][0]

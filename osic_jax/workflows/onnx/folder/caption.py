@@ -5,6 +5,7 @@ python caption.py IMAGE_OR_FOLDER ...
 """
 
 import argparse
+import hashlib
 import io
 import json
 import os
@@ -22,8 +23,17 @@ from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
 from osic_jax.text.captions import as_caption, tokenizer_from_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HERE = Path(__file__).resolve().parent
+
+
+def model_digests(folder: Path) -> dict[str, str]:
+    """ONNX has no checksum of its own, and damaged weights give fluent captions."""
+    digests = {}
+    for name in ("model.onnx", "model.onnx.data"):
+        with (folder / name).open("rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def _session(file: Path) -> Any:
@@ -46,6 +56,10 @@ class Captioner:
             if about["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"it has format version {about['format_version']}, not {FORMAT_VERSION}")
             self._size, self._max_words, self._sentences = about["image_size"], about["max_words"], about["sentences"]
+            self._resize_filter = about["resize_filter"]
+            for name, digest in model_digests(Path(folder)).items():
+                if digest != about["sha256"][name]:
+                    raise ValueError(f"{name} is damaged: its SHA-256 is not the one in onnx.json")
             self._tokenizer = tokenizer_from_json(about["tokenizer"])
             self._session = _session(Path(folder, "model.onnx"))
         except ModuleNotFoundError as error:
@@ -56,7 +70,7 @@ class Captioner:
     def load(self, picture: Picture) -> np.ndarray:
         """From a path, bytes, a binary file, a PIL image or an array. Raises OsicError if it can't be read."""
         try:
-            return load_image(picture, self._size)
+            return load_image(picture, self._size, self._resize_filter)
         except UnreadableImage as error:
             if isinstance(error.__cause__, ModuleNotFoundError):
                 raise UnreadableImage(error.name, f"it needs `pip install {error.__cause__.name}`") from None
