@@ -8,6 +8,7 @@ from itertools import chain
 from osic_jax.console import warn
 from osic_jax.metrics import official
 from osic_jax.metrics.java import JavaError
+from osic_jax.text.orthography import is_turkish, lower_turkish_i
 from osic_jax.text.scoring import tokenize
 from osic_jax.text.scripts import UNSPACED, Splitter, by_character, is_unspaced
 
@@ -47,6 +48,8 @@ def split_into_units(
         return tokenizer, split_by(_ON_REQUEST[tokenizer])
     if is_by_character(*sides):
         return CHARACTERS, split_by(by_character)
+    if is_turkish(references):  # Lower-cased as English, "İki" would never match "iki".
+        sides = [list(map(lower_turkish_i, side)) for side in sides]
     try:
         tokenized = list(map(official.ptb_tokenize, sides))
     except JavaError as error:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from osic_jax.text.orthography import Orthography
 from osic_jax.text.sentences import as_sentence
 from osic_jax.text.tokens import Tokenizer
 from osic_jax.text.words import Vocabulary
@@ -10,7 +11,8 @@ from osic_jax.text.words import Vocabulary
 
 def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
     if "words" in stored:
-        return Vocabulary(stored["words"], bool(stored.get("by_character")))
+        orthography = Orthography(**stored.get("orthography", {}))
+        return Vocabulary(stored["words"], bool(stored.get("by_character")), orthography)
     from osic_jax.text.subwords import Subwords  # An export of words has no `tokenizers`.
 
     return Subwords.from_json(stored)
@@ -21,4 +23,4 @@ def as_caption(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int, sent
     if len(said) > max_words:
         said = said[: sum(size for _, size in tokenizer.spell(said)[:max_words])]
     text = " ".join(tokenizer.decode(said).split())
-    return as_sentence(text) if sentences else text
+    return as_sentence(text, tokenizer.turkish) if sentences else text

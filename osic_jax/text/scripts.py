@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
+from osic_jax.text.orthography import is_turkish, tokenize_turkish
 from osic_jax.text.scoring import tokenize
 
 # The letters and marks of Thai, Lao, Burmese, Khmer, kana and Han, for a character class.
@@ -38,7 +39,10 @@ def by_character(caption: str) -> list[str]:
 
 def splitter(texts: Iterable[str]) -> Splitter:
     """What turns these captions, and those scored against them, into the units that count."""
-    return by_character if is_unspaced(texts) else tokenize
+    texts = list(texts)
+    if is_unspaced(texts):
+        return by_character
+    return tokenize_turkish if is_turkish(texts) else tokenize
 
 
 def close_gaps(text: str) -> str:

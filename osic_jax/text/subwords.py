@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from osic_jax.errors import OsicError
+from osic_jax.text.orthography import is_turkish
 from osic_jax.text.scripts import UNSPACED, WRITTEN_WORD, is_unspaced
 from osic_jax.text.sentences import reattach
 from osic_jax.text.tokens import END, SPECIAL_WORDS, SpecialIds, Tokenizer
@@ -49,14 +50,22 @@ def _with_more_merges(inner: tokenizers.Tokenizer, texts: Sequence[str], min_cou
 
 class Subwords:
     def __init__(
-        self, inner: tokenizers.Tokenizer, learnt: bool, by_character: bool = False, tokens_a_word: float = 1.0
+        self,
+        inner: tokenizers.Tokenizer,
+        learnt: bool,
+        by_character: bool = False,
+        tokens_a_word: float = 1.0,
+        turkish: bool = False,
     ) -> None:
         """One that is not `learnt` is the user's, and never gains a token."""
         self._inner, self.learnt, self.by_character, self._tokens_a_word = inner, learnt, by_character, tokens_a_word
+        self.turkish = turkish
         inner.no_padding()
         inner.no_truncation()
         inner.encode_special_tokens = True
-        theirs = [_FIRST + i for i, token in sorted(inner.get_added_tokens_decoder().items()) if token.special]
+        added = inner.get_added_tokens_decoder()
+        self._special_texts = {i: token.content for i, token in added.items() if token.special}
+        theirs = [_FIRST + i for i in sorted(self._special_texts)]
         self.special = SpecialIds(banned=(*SpecialIds().banned, *theirs))
         self._size = _FIRST + max(inner.get_vocab().values(), default=-1) + 1
 
@@ -76,11 +85,11 @@ class Subwords:
     def from_json(cls, stored: dict[str, Any]) -> "Subwords":
         inner = tokenizers.Tokenizer.from_buffer(json.dumps(stored["subwords"]).encode())
         ratio = min(max(float(stored["tokens_a_word"]), 1), _MOST_TOKENS_A_WORD)
-        return cls(inner, bool(stored["learnt"]), bool(stored["by_character"]), ratio)
+        return cls(inner, bool(stored["learnt"]), bool(stored["by_character"]), ratio, bool(stored.get("turkish")))
 
     def to_json(self) -> dict[str, Any]:
         about = {"learnt": self.learnt, "by_character": self.by_character, "tokens_a_word": self._tokens_a_word}
-        return {**about, "subwords": json.loads(self._inner.to_str())}
+        return {**about, "turkish": self.turkish, "subwords": json.loads(self._inner.to_str())}
 
     def grown(self, captions: Sequence[str], min_count: int, max_words: int) -> "Subwords":
         inner = self._inner
@@ -88,7 +97,8 @@ class Subwords:
             inner = _with_more_merges(inner, [self._lead + reattach(text) for text in captions], min_count)
         new = Subwords(inner, self.learnt, self.by_character or is_unspaced(captions), _MOST_TOKENS_A_WORD)
         longest = max(len(new.targets(text, max_words)) for text in captions)
-        return Subwords(inner, new.learnt, new.by_character, max(self._tokens_a_word, longest / max_words))
+        tokens_a_word = max(self._tokens_a_word, longest / max_words)
+        return Subwords(inner, new.learnt, new.by_character, tokens_a_word, self.turkish or is_turkish(captions))
 
     def extends(self, other: Tokenizer) -> bool:
         if not isinstance(other, Subwords) or other.learnt != self.learnt:
@@ -104,7 +114,16 @@ class Subwords:
 
     def _ids(self, text: str) -> list[int]:
         ids = self._inner.encode(self._lead + text, add_special_tokens=False).ids if text else []
+        if not self._special_texts.keys().isdisjoint(ids):
+            ids = [piece for i in ids for piece in self._as_plain_text(i, text)]
         return [_FIRST + i for i in ids]
+
+    def _as_plain_text(self, piece: int, text: str) -> list[int]:
+        """A Unigram model has "</s>" among its pieces, and finds it in a caption. There it is only characters."""
+        special = self._special_texts.get(piece)
+        if special is None or special.lower() not in text.lower():  # The second is an unknown character's token.
+            return [piece]
+        return [token.id for character in special for token in self._inner.model.tokenize(character)]
 
     def _text(self, tokens: Iterable[int]) -> str:
         return self._inner.decode([token - _FIRST for token in tokens if token >= _FIRST]).removeprefix(self._lead)

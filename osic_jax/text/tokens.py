@@ -17,6 +17,7 @@ class SpecialIds(NamedTuple):
 class Tokenizer(Protocol):
     special: SpecialIds
     by_character: bool  # Its captions have no spaces, so a "word" is a character.
+    turkish: bool  # Its captions are, so the capital of "i" is "İ".
 
     def __len__(self) -> int: ...
 

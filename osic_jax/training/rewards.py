@@ -11,6 +11,7 @@ from osic_jax.config.sections import SCSTOptions
 from osic_jax.errors import OsicError
 from osic_jax.metrics.cider import CiderD
 from osic_jax.metrics.device_cider import DeviceCider
+from osic_jax.text.orthography import tokenize_turkish
 from osic_jax.text.scoring import tokenize
 from osic_jax.text.scripts import by_character
 from osic_jax.text.tokens import Tokenizer
@@ -24,9 +25,10 @@ _MOST_PADDED_WORDS = 10_000
 
 def _cider(references: Sequence[Sequence[str]], tokenizer: Tokenizer) -> DeviceCider | HostReward:
     """CIDEr-D against the training references, with the end token counted as a word."""
-    split, special = by_character if tokenizer.by_character else tokenize, tokenizer.special
+    split = by_character if tokenizer.by_character else tokenize_turkish if tokenizer.turkish else tokenize
+    special = tokenizer.special
     cider = CiderD([list(map(split, texts)) for texts in references], end_token=True)
-    if isinstance(tokenizer, Vocabulary):  # Its tokens are the scorer's words, so no text is needed.
+    if isinstance(tokenizer, Vocabulary) and tokenizer.matches_scorer:  # So no text is needed.
         on_device = DeviceCider.of(cider, tokenizer.as_scored, special)
         if np.prod(on_device.padded) <= _MOST_PADDED_WORDS:
             return on_device

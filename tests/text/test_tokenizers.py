@@ -1,17 +1,23 @@
 import json
 import random
+import unicodedata
 
+import numpy as np
 import pytest
 import tokenizers
 
 from osic_jax import OsicError
 from osic_jax.config import DataOptions
+from osic_jax.config.sections import SCSTOptions
+from osic_jax.metrics.units import split_into_units
+from osic_jax.text.captions import as_caption, tokenizer_from_json
 from osic_jax.text.scoring import tokenize
-from osic_jax.text.scripts import by_character, is_unspaced
+from osic_jax.text.scripts import by_character, is_unspaced, splitter
 from osic_jax.text.sentences import as_sentence, reattach
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, UNKNOWN
 from osic_jax.text.words import Vocabulary
+from osic_jax.training.rewards import make_reward
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer
 
 ENGLISH = ["A dog runs on the grass .", "Two dogs run on the sand .", "A man 's dog sits , and waits ."] * 2
@@ -37,6 +43,65 @@ def test_words_come_out_as_written_and_score_as_the_reference_does(text):
     tokens = vocabulary.encode(text)
     assert vocabulary.decode(tokens) == text
     assert [vocabulary.as_scored[token] for token in tokens] == tokenize(text)
+
+
+@pytest.mark.parametrize(
+    ("caption", "written"),
+    [
+        ("İstanbul'da IŞIK", "istanbul'da \u0131ş\u0131k"),
+        (unicodedata.normalize("NFD", "İki köpek"), "iki köpek"),
+        ("Aujourd'hui, l'homme qu'il a vu s'assoit.", "aujourd'hui l'homme qu'il a vu s'assoit"),
+        ("C\u2019est-à-dire qu\u2019Irène l\u2019a.", "c\u2019est-à-dire qu\u2019irène l\u2019a"),
+        ("Una gonna sull'erba", "una gonna sull'erba"),
+        ("Eén van de auto's", "eén van de auto's"),
+        ("Una col·lecció", "una col·lecció"),
+    ],
+)
+def test_words_are_written_as_their_language_writes_them(caption, written):
+    vocabulary = tokenizer_from_json(json.loads(json.dumps(Vocabulary().grown([caption], 1).to_json())))
+    assert vocabulary.decode(vocabulary.encode(caption)) == written
+    assert vocabulary.encode(written) == vocabulary.encode(caption)
+
+
+def test_english_words_are_the_scorers_even_beside_a_foreign_name():
+    odd = ["A man's dog doesn't like rock'n'roll.", "A café in İstanbul'da, I think."]
+    vocabulary = Vocabulary().grown(ENGLISH * 20 + odd, 1)
+    assert vocabulary.matches_scorer and "orthography" not in vocabulary.to_json()
+    assert [vocabulary.decode(vocabulary.encode(text)).split() for text in odd] == list(map(tokenize, odd))
+
+
+def test_a_stored_vocabulary_splits_as_it_did():
+    vocabulary = tokenizer_from_json({"words": [*Vocabulary().words, "aujourd", "hui", "işik"]})
+    assert vocabulary.encode("Aujourd'hui IŞIK") == [4, 5, 6]
+
+
+@pytest.mark.parametrize("blank", [Vocabulary(), Subwords.of_bytes()])
+def test_a_turkish_sentence_gets_its_own_capital(blank):
+    tokenizer = tokenizer_from_json(blank.grown(["İki köpek"], 1, 20).to_json())
+    assert as_caption(tokenizer.encode("iki köpek"), tokenizer, 20, sentences=True) == "İki köpek."
+
+
+def test_turkish_references_match_what_a_model_writes(without_java):
+    references, captions = split_into_units(["İki IŞIK"], [["iki \u0131ş\u0131k"]])[1]
+    assert references == captions == [" ".join(splitter(["İki IŞIK"])("İki IŞIK"))]
+
+
+def test_whole_words_earn_the_reward_of_their_text():
+    references = [["Aujourd'hui c'est un chien qu'il voit"], ["İki köpek koşuyor bugün"], ["Un chat dort ici"]]
+    vocabulary = Vocabulary().grown([texts[0] for texts in references], 1)
+    reward = make_reward(SCSTOptions(), references, vocabulary)
+    for image, (text,) in enumerate(references):  # A copy of the only reference has CIDEr-D's highest value.
+        assert reward(np.array([image]), np.array([vocabulary.targets(text, 20)])) == pytest.approx([10])
+
+
+def test_a_special_tokens_text_is_spelt_out_by_a_unigram_tokenizer():
+    pieces = [("<unk>", 0.0), ("</s>", 0.0), *((character, -3.0) for character in "a</s>unk ")]
+    theirs = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    theirs.decoder = tokenizers.decoders.Fuse()
+    theirs.add_special_tokens(["<unk>", "</s>"])
+    tokenizer = Subwords(theirs, learnt=False)
+    tokens = tokenizer.encode("a </s> <unk>")
+    assert tokenizer.decode(tokens) == "a </s> <unk>" and not set(tokens) & set(tokenizer.special.banned)
 
 
 def test_a_vocabulary_of_the_first_release_still_reads_a_euro_sign_as_its_dollar():

@@ -10,7 +10,7 @@ _LIBRARY = "osic_lib"  # Another name, so that neither hides the other.
 # These may import only each other, `console.warn`, and what the folder's requirements.txt names.
 _MODULES = (
     *("errors", "escapes", "data/colours", "data/images", "data/jpeg", "data/records", "data/sources/folders"),
-    *("text/captions", "text/scoring", "text/scripts", "text/sentences", "text/subwords"),
+    *("text/captions", "text/orthography", "text/scoring", "text/scripts", "text/sentences", "text/subwords"),
     *("text/tokens", "text/words"),
 )
 
