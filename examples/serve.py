@@ -8,6 +8,7 @@ It has no passwords and no TLS. Put it behind a proxy before giving it another -
 
 import argparse
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -16,8 +17,10 @@ from aiohttp import web
 
 from osic_jax import Captioner, OsicError
 from osic_jax.captioner import Description
+from osic_jax.data.images import pixels_held
 
 BATCHES_WAITING = 8  # Beyond that, uploads would only pile up in memory.
+UPLOAD_SECONDS = 60  # A stalled upload gives up its place.
 
 
 @dataclass
@@ -30,8 +33,9 @@ def refusal(status: int, reason: str) -> web.Response:
     return web.json_response({"error": reason}, status=status)
 
 
-def make_app(captioner: Captioner, batch_size: int, most_bytes: int) -> web.Application:
+def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels: int = 50_000_000) -> web.Application:
     waiting: asyncio.Queue[Job] = asyncio.Queue(BATCHES_WAITING * batch_size)
+    uploads = 0
 
     async def work() -> None:
         """Whatever arrives during one batch makes the next, so a lone request waits for nothing."""
@@ -55,12 +59,25 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int) -> web.Appl
         worker.cancel()
 
     async def caption(request: web.Request) -> web.Response:
+        nonlocal uploads
+        if uploads + waiting.qsize() >= waiting.maxsize:
+            return refusal(503, "Too many pictures are waiting. Try again later.")
+        uploads += 1
         try:
-            waiting.put_nowait(job := Job(await request.read(), asyncio.get_running_loop().create_future()))
+            picture = await asyncio.wait_for(request.read(), UPLOAD_SECONDS)
         except web.HTTPRequestEntityTooLarge:
             return refusal(413, f"A picture may have {most_bytes:,} bytes at most.")
-        except asyncio.QueueFull:
-            return refusal(503, "Too many pictures are waiting. Try again later.")
+        except web.RequestPayloadError:
+            return refusal(400, "The body is damaged, or is not in its Content-Encoding.")
+        except TimeoutError:
+            return refusal(408, f"The upload took over {UPLOAD_SECONDS} seconds.")
+        finally:
+            uploads -= 1
+        with contextlib.suppress(Exception):  # The captioner will say why a picture can't be read.
+            if pixels_held(picture) > most_pixels:
+                return refusal(413, f"A picture may have {most_pixels:,} pixels at most. Scale it down.")
+        job = Job(picture, asyncio.get_running_loop().create_future())
+        waiting.put_nowait(job)
         found = await job.answer
         if found.error:
             return refusal(422, f"{found.error} Send the picture itself as the body, not a form.")
@@ -80,11 +97,14 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="default: 8")
     parser.add_argument("--max-megabytes", type=int, default=20, metavar="N", help="of one upload (default: 20)")
+    parser.add_argument("--max-megapixels", type=int, default=50, metavar="N", help="held to decode one (default: 50)")
     args = parser.parse_args()
-    if args.batch_size < 1 or args.max_megabytes < 1 or not 0 <= args.port < 2**16:
-        parser.error("--batch-size and --max-megabytes must be 1 or more, and --port from 0 to 65535")
+    if min(args.batch_size, args.max_megabytes, args.max_megapixels) < 1 or not 0 <= args.port < 2**16:
+        parser.error("--batch-size and the limits must be 1 or more, and --port from 0 to 65535")
     try:
-        app = make_app(Captioner.load(args.model), args.batch_size, args.max_megabytes * 10**6)
+        app = make_app(
+            Captioner.load(args.model), args.batch_size, args.max_megabytes * 10**6, args.max_megapixels * 10**6
+        )
         web.run_app(app, host=args.host, port=args.port)
     except (OsicError, OSError) as error:
         parser.exit(2, f"error: {error}\n")

@@ -104,11 +104,21 @@ def _decoded(data: bytes, size: int, resize_filter: str) -> "UInt8[np.ndarray, '
 def _opened(data: bytes, least_side: int) -> Iterator[Image.Image]:
     """Large pictures are decoded one at a time, so that memory doesn't grow with the number of threads."""
     picture = open_encoded(data)
-    full_size = picture.size
-    picture.draft(None, (least_side, least_side))
-    held = math.prod(full_size if picture.info.get("progressive") else picture.size)
+    held = _draft(picture, least_side)
     with _LARGE_PICTURE if held > _LARGE_PIXELS else contextlib.nullcontext(), contextlib.closing(picture):
         yield picture
+
+
+def _draft(picture: Image.Image, least_side: int) -> int:
+    """Has a JPEG decoded at a reduced size. Gives the number of pixels that decoding will hold."""
+    full_size = picture.size
+    picture.draft(None, (least_side, least_side))
+    return math.prod(full_size if picture.info.get("progressive") else picture.size)
+
+
+def pixels_held(data: bytes, size: int = 512) -> int:
+    """How many pixels it takes to load this file at `size` or less. Reads only its header."""
+    return _draft(open_encoded(data), 2 * size)
 
 
 def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Image, str]:

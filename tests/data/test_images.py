@@ -2,7 +2,9 @@ import io
 import struct
 import subprocess
 import sys
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
@@ -10,6 +12,7 @@ import pytest
 from data_builders import picture, write
 from PIL import Image, ImageOps, JpegImagePlugin
 
+from osic_jax.data import images
 from osic_jax.data.images import find_images, load_image, try_decoding
 from osic_jax.errors import OsicError
 
@@ -264,3 +267,19 @@ def test_a_drawing_is_laid_on_a_ground_that_shows_its_outline(left, right, core,
     assert (loaded[0] == ground).all()
     np.testing.assert_array_equal(loaded[4:28, 4:28], icon.convert(mode).convert("RGB").crop((4, 4, 28, 28)))
     assert ("transparent" in try_decoding(data)) == (ground != 255)
+
+
+def test_threads_decode_large_pictures_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(images, "_LARGE_PIXELS", 100)
+    inside, most, to_rgb = [], [], images.to_rgb
+
+    def watched(picture):
+        inside.append(picture)
+        time.sleep(0.01)  # Lets the other threads in, if anything does.
+        most.append(len(inside))
+        return to_rgb(inside.pop())
+
+    monkeypatch.setattr(images, "to_rgb", watched)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(load_image, [encoded(Image.fromarray(NOISE), "PNG")] * 4, [8] * 4))
+    assert most == [1] * 4

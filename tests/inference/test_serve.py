@@ -1,10 +1,14 @@
 """Real requests to examples/serve.py, on a port of the loopback interface that the test opens."""
 
 import asyncio
+import gzip
+import io
 import threading
+from types import SimpleNamespace
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
+from PIL import Image
 
 from examples import serve
 
@@ -54,6 +58,33 @@ def test_the_service(captioner, pictures, monkeypatch):
             assert await post(bodies[0]) == 500
             watched.fails = False
             assert await post(bodies[0]) == 200
+
+    asyncio.run(drive())
+
+
+def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch):
+    monkeypatch.setattr(serve, "UPLOAD_SECONDS", 0.5)
+    watched = Watched(SimpleNamespace(describe=lambda pictures: []))
+    large = io.BytesIO()
+    Image.new("1", (1001, 1000)).save(large, "PNG")
+
+    async def stalled():
+        yield b"a start"
+        await asyncio.Event().wait()
+
+    async def drive():
+        async with TestClient(TestServer(serve.make_app(watched, 1, 10_000, 10**6), host="127.0.0.1")) as client:
+            watched.batches.clear()
+            for body, encoding, status in (
+                (b"not gzip", "gzip", 400),
+                (gzip.compress(bytes(10**6)), "gzip", 413),
+                (large.getvalue(), "identity", 413),
+                (stalled(), "identity", 408),
+            ):
+                headers = {"Content-Encoding": encoding, "Connection": "close"}
+                response = await client.post("/caption", data=body, headers=headers)
+                assert response.status == status and (await response.json())["error"]
+            assert not watched.batches
 
     asyncio.run(drive())
 
