@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -75,6 +76,31 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
         raise OsicError(f"The device ran out of memory ({str(error).splitlines()[0][:200]}).\n{advice}") from error
 
 
+def host_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes, or fewer if a container or SLURM allows fewer."""
+    limits = [psutil.virtual_memory().total, *_cgroup_limits(root)]
+    # A cluster may enforce these by polling, with no cgroup. 0 asks for the whole node.
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_NODE"]) * 2**20)
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_MEM_PER_CPU"]) * int(os.environ["SLURM_CPUS_ON_NODE"]) * 2**20)
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Those of our group and of each above it, in either version of cgroups."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.is_file() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        folder = Path(group.lstrip("/"))
+        for level in (folder, *folder.parents):
+            with contextlib.suppress(OSError, ValueError):  # A level may be hidden from us, or say "max".
+                yield int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
+
+
 class Layout:
     """Data parallelism over all devices. With `shard_parameters`, each also holds only a slice of the weights."""
 
@@ -128,7 +154,7 @@ class Layout:
 
     def memory(self) -> float:
         """The bytes that a job may use on the smallest device. Every host must call this at the same point."""
-        host = _SHARE_OF_HOST_MEMORY * psutil.virtual_memory().total
+        host = _SHARE_OF_HOST_MEMORY * host_memory()
         local = jax.local_devices()
         least = min((device.memory_stats() or {}).get("bytes_limit", host / len(local)) for device in local)
         return least if self.hosts == 1 else float(multihost_utils.process_allgather(np.float32(least)).min())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import re
 import shutil
 import subprocess
 import tempfile
@@ -20,10 +21,18 @@ _PROPERTIES = (
     "-Duser.country.format=US",
     "-Dfile.encoding=UTF-8",
 )
+_THROWN = re.compile(r'(Exception in thread ".*" |Caused by: )?(\w+\.)+[\w$]*(Exception|Error)\b')
 
 
 class JavaError(OsicError):
     """Java is missing, failed or hung. The message is one line."""
+
+
+def _cause(log: Sequence[str]) -> str:
+    """The innermost exception. A log opens with progress, and ends with a stack trace or a general remark."""
+    if thrown := [line for line in log if _THROWN.match(line)]:
+        return thrown[-1]
+    return next((line for line in log if line.lower().startswith("error")), log[-1] if log else "")
 
 
 class Conversation:
@@ -70,8 +79,8 @@ class Conversation:
         status = self._status()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
-        causes = [line.strip() for line in lines if line.strip() and not line.startswith("Picked up ")]
-        return JavaError(f"Java stopped with status {status}" + (f": {causes[0]}" if causes else ""))
+        cause = _cause([line.strip() for line in lines if line.strip() and not line.startswith("Picked up ")])
+        return JavaError(f"Java stopped with status {status}" + (f": {cause}" if cause else ""))
 
     def _write(self, pipe: IO[bytes]) -> None:
         with contextlib.suppress(OSError), pipe:  # The reader reports a program that has died.
