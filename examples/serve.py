@@ -68,7 +68,10 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
         except web.HTTPRequestEntityTooLarge:
             return refusal(413, f"A picture may have {most_bytes:,} bytes at most.")
         except web.RequestPayloadError:
-            return refusal(400, "The body is damaged, or is not in its Content-Encoding.")
+            request.content.feed_eof()  # Or aiohttp would read on, and log the same error with a traceback.
+            response = refusal(400, "The body is damaged, or is not in its Content-Encoding.")
+            response.force_close()
+            return response
         except TimeoutError:
             return refusal(408, f"The upload took over {UPLOAD_SECONDS} seconds.")
         finally:

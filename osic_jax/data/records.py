@@ -90,6 +90,7 @@ class Verdict:
     fault: str = ""
     digest: str = ""  # Of a sound image's pixels.
     stamp: str = ""
+    remark: str = ""  # What is done to the picture beyond converting it.
 
 
 @dataclass(frozen=True, slots=True)

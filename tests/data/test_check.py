@@ -1,8 +1,10 @@
 import argparse
 import json
+import re
 
 import pytest
 from data_builders import damaged_in_the_middle, ids, opened, picture, write
+from PIL import Image
 
 from osic_jax.cli import check_data
 from osic_jax.config import DataOptions
@@ -10,6 +12,7 @@ from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.records import Dataset, ImageFile, Record
 from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.data.sources.check import usable
+from osic_jax.data.sources.survey import examine
 from osic_jax.errors import OsicError
 
 SPLIT_OF = {**{f"{n}.jpg": "train" for n in range(10)}, "v.jpg": "val", "t.jpg": "test"}
@@ -182,3 +185,15 @@ def test_check_data_says_when_training_would_refuse_what_can_be_read(tmp_path, c
     assert "data.min_count=1" in said and "train.batch_size=1" in said and "\\x1b[2J" in said
     assert run(tmp_path, "--json") == 0
     assert json.loads(capsys.readouterr().out)["trainable"] is False
+
+
+def test_pictures_that_are_altered_to_be_seen_are_counted(data):
+    icon = Image.new("RGBA", (8, 8))
+    icon.paste("white", (2, 2, 6, 6))
+    icon.save(data / "0.jpg", "PNG")
+    for name, level in (("1.jpg", 3000), ("2.jpg", 4000), ("3.jpg", 50_000)):
+        Image.new("I;16", (8, 8), level).save(data / name, "PNG")
+    for _ in range(2):  # The second time, verdicts may be remembered.
+        notes = "\n".join(examine(opened(data), DataOptions(path=str(data))).notes)
+        assert re.search(r"1 of the pictures, such as \S*0.jpg, .* transparent", notes)
+        assert re.search(r"2 of the pictures, such as \S*1.jpg, are 16-bit", notes)

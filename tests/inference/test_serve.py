@@ -62,7 +62,7 @@ def test_the_service(captioner, pictures, monkeypatch):
     asyncio.run(drive())
 
 
-def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch):
+def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch, caplog):
     monkeypatch.setattr(serve, "UPLOAD_SECONDS", 0.5)
     watched = Watched(SimpleNamespace(describe=lambda pictures: []))
     large = io.BytesIO()
@@ -84,7 +84,7 @@ def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch):
                 headers = {"Content-Encoding": encoding, "Connection": "close"}
                 response = await client.post("/caption", data=body, headers=headers)
                 assert response.status == status and (await response.json())["error"]
-            assert not watched.batches
+            assert not watched.batches and "Traceback" not in caplog.text
 
     asyncio.run(drive())
 

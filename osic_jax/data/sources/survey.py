@@ -49,7 +49,7 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
         }
         for split, (words, lengths) in counts.items()
     }
-    notes = [*dataset.notes, split_note(dataset)]
+    notes = [*dataset.notes, split_note(dataset), *_remarks(findings)]
     if words_of is by_character:
         notes.append("These captions have no spaces between words, so each character counts as a word.")
     if cut := sum(count for length, count in train_lengths.items() if length > options.max_words):
@@ -75,6 +75,15 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
         obstacles,
         error,
     )
+
+
+def _remarks(findings: check.Findings) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for records in findings.sound.values():
+        for record in records:
+            if record.verdict and record.verdict.remark:
+                names.setdefault(record.verdict.remark, []).append(record.image.name)
+    return [f"{len(each):,} of the pictures, such as {min(each)}, {remark}." for remark, each in names.items()]
 
 
 def _obstacles(

@@ -12,11 +12,11 @@ from pathlib import Path
 from osic_jax.config import DataOptions
 from osic_jax.console import progress
 from osic_jax.data.digest import pixel_digest
-from osic_jax.data.images import describe_failure, try_decoding
+from osic_jax.data.images import PREPROCESSING_VERSION, describe_failure, try_decoding
 from osic_jax.data.records import ImageSource, Record, Verdict
 from osic_jax.files import cache_dir, write_text
 
-_VERSION = 3
+_VERSION = [4, PREPROCESSING_VERSION]  # Other decoding may refuse a file that was sound.
 _CHUNK = 64
 
 
@@ -45,7 +45,7 @@ def judge(images: Sequence[ImageSource], title: str, key: str, thorough: bool = 
                 advance(len(done))
     finally:
         pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for all the rest.
-    sound = {verdict.stamp: verdict.digest for verdict in verdicts if not verdict.fault}
+    sound = {verdict.stamp: [verdict.digest, verdict.remark] for verdict in verdicts if not verdict.fault}
     if thorough or not sound.keys() <= known.keys():
         if len(known) < 2 * len(sound):  # The set may come again with or without a part, but must not grow for ever.
             sound = known | sound
@@ -54,7 +54,7 @@ def judge(images: Sequence[ImageSource], title: str, key: str, thorough: bool = 
     return verdicts
 
 
-def _remembered(file: Path) -> dict[str, str]:
+def _remembered(file: Path) -> dict[str, list[str]]:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(file.read_bytes())
         if stored["version"] == _VERSION:
@@ -62,18 +62,20 @@ def _remembered(file: Path) -> dict[str, str]:
     return {}
 
 
-def _judge(image: ImageSource, known: dict[str, str]) -> Verdict:
+def _judge(image: ImageSource, known: dict[str, list[str]]) -> Verdict:
     """Nothing short of decoding finds damage in the middle of a file."""
     try:
         stamp = _digest(image.stamp().encode(errors="backslashreplace"))
         if stamp in known:
-            return Verdict(digest=known[stamp], stamp=stamp)
-        try_decoding(data := image.read())
+            digest, remark = known[stamp]
+            return Verdict(digest=digest, stamp=stamp, remark=remark)
+        data = image.read()
+        remark = try_decoding(data)
         digest = pixel_digest(data)
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
         is_url = isinstance(error, OSError) and "://" in image.name
         return Verdict("it is a URL; download it first" if is_url else describe_failure(error))
-    return Verdict(digest=digest, stamp=stamp)
+    return Verdict(digest=digest, stamp=stamp, remark=remark)
 
 
 def _digest(data: bytes) -> str:
