@@ -1,14 +1,30 @@
 """Where caches live, and writes that a crash cannot leave half done."""
 
+import glob
 import json
 import os
+import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from osic_jax.errors import OsicError
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # A `Path` keeps one slash of two. A single letter is a drive.
+
+
+def refuse_url(place: str | os.PathLike[str], option: str) -> None:
+    if scheme := _URL.match(os.fspath(place)):
+        raise OsicError(
+            f"{option} is a URL ({scheme[0]}/...), and must be a path on this machine. Use a local or shared disk and "
+            "copy the files, or mount the bucket as a folder."
+        )
+
 
 def cache_dir() -> Path:
+    refuse_url(os.environ.get("OSIC_CACHE_DIR", ""), "OSIC_CACHE_DIR")
     return Path(os.environ.get("OSIC_CACHE_DIR") or platformdirs.user_cache_dir("osic-jax")).expanduser()
 
 
@@ -16,6 +32,33 @@ def partial_beside(path: Path) -> Path:
     """A hidden name of this process's own, to write to before renaming."""
     name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[:50]  # A name has 255 bytes at most.
     return path.with_name(f".{name}.{os.getpid()}.partial")
+
+
+def fresh_partial_beside(path: Path) -> Path:
+    """As `partial_beside`, for a large output. It first removes what killed processes left of that output."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        owner = partial.name.removeprefix(f".{path.name}.").removesuffix(".partial")
+        if not owner.isdecimal() or _is_another_live_process(int(owner)):
+            continue
+        if partial.is_dir() and not partial.is_symlink():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
+    return partial_beside(path)
+
+
+def _is_another_live_process(pid: int) -> bool:
+    if pid == os.getpid():  # In a container every start may get the same id.
+        return False
+    if os.name != "posix":  # There the question would end the process.
+        return True
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    except PermissionError:
+        return True
+    return True
 
 
 def write_text(path: Path, text: str) -> None:

@@ -22,6 +22,7 @@ from osic_jax.cli import (
     train,
 )
 from osic_jax.errors import OsicError
+from osic_jax.files import refuse_url
 
 # Each module has `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
@@ -39,6 +40,7 @@ COMMANDS = {
 }
 _OVERRIDE = "--config."
 _PLACES = ("model", "workdir", "config", "out", "data", "references", "backbone")
+_WRITTEN = ("--workdir", "--out")
 
 
 class _Once(argparse._StoreAction):
@@ -48,6 +50,8 @@ class _Once(argparse._StoreAction):
         before = getattr(args, self.dest)
         if self.dest in _PLACES and flag and before not in (None, value):
             parser.error(f"{flag} takes one value, and was given {before} and then {value}")
+        if flag in _WRITTEN:
+            refuse_url(value, flag)
         super().__call__(parser, args, value, flag)
 
 

@@ -82,7 +82,7 @@ class ModelOptions:
 class TrainOptions:
     objective: str = key("xe", "Cross-entropy, or self-critical training", one_of("xe", "scst"))
     init_from: str = key("", "A run, export, shipped name or hub id: the model to start from")
-    epochs: int = key(15, "Passes over the training images; a resume may raise it", between(1), FREE)
+    epochs: int = key(15, "Passes over the training images; a resume may raise it, unless that lifts the learning rate", between(1), FREE)
     max_steps: int = key(0, "End here, as a finished run; 0 is no limit", between(0), FREE)
     patience: int = key(0, "End after this many validations in a row that are no better; 0 never does", between(0), FREE)
     batch_size: int = key(8, "Images an update, over all devices, each with all its captions", between(1))

@@ -4,6 +4,7 @@
 Older checkpoints go only after a new one is written, so a failure never costs one that was whole.
 """
 
+import atexit
 import contextlib
 import json
 import logging
@@ -29,6 +30,7 @@ from osic_jax.errors import OsicError
 
 _KEEP_LAST = 2
 _SECONDS_TO_SETTLE = 5
+_MOST_SECONDS_AT_EXIT = 30
 _DISCARDED = "discarded"
 
 
@@ -90,6 +92,18 @@ def _quietly() -> Iterator[None]:
             logger.setLevel(level)
 
 
+def _wait_until_idle() -> None:
+    """After a failed save tensorstore goes on with its other writes, and crashes if Python exits under them.
+
+    Nothing tells when they are done, except that the process stops using the CPU.
+    """
+    for _ in range(_MOST_SECONDS_AT_EXIT):
+        used = time.process_time()
+        time.sleep(1)
+        if time.process_time() - used < 0.01:
+            return
+
+
 def _read_item(folder: Path) -> dict[str, Any]:
     # Through the handler, which unlike a Checkpointer doesn't wait for the other hosts.
     handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder)
@@ -141,13 +155,31 @@ class Checkpoints:
             writing, self._writing = self._writing, None
             writing.result()
 
+    def require_room(self, trees: Any, failure: str, copies: int = 1) -> None:
+        needed = copies * sum(array.nbytes for array in jax.tree.leaves(trees))
+        disk = shutil.disk_usage(next(folder for folder in (self._path, *self._path.parents) if folder.exists()))
+        if disk.total and disk.free < needed:  # Some mounted buckets report no size at all.
+            kept = "Earlier checkpoints are whole. " if self.steps() else ""
+            raise OsicError(
+                f"{failure}: {self._path} needs {needed / 1e6:,.0f} MB, and its disk has {disk.free / 1e6:,.0f} MB "
+                f"free.\n{kept}Make room or move the run to another --workdir, and run the same command again."
+            )
+
+    def require_room_for_run(self, params: Mapping[str, Any], saves: int) -> None:
+        """The least that it will need: the weights of those that are kept, and of the one being written."""
+        self.require_room(dict(params), "There is no room for this run", min(saves, _KEEP_LAST + 1))
+
     def _write(self, step: int, trees: dict[str, Any], info: Mapping[str, Any]) -> None:
         info = {**info, "checksums": {name: _checksum(tree) for name, tree in trees.items()}}
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        if jax.process_index() == 0:
+            self._sweep()  # What a killed save left may be what fills the disk.
+        self.require_room(trees, f"Could not save step {step}")
         try:
             with _quietly(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
                 checkpointer.save(self._path / str(step), ocp.args.Composite(**items, info=ocp.args.JsonSave(info)))
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError.
+            atexit.register(_wait_until_idle)
             self._sweep()
             free = shutil.disk_usage(self._path.parent).free
             raise OsicError(

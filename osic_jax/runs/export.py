@@ -20,7 +20,7 @@ from osic_jax.backbones import convert_pretrained, locate_pretrained
 from osic_jax.backbones.hub import is_hub_id
 from osic_jax.console import say
 from osic_jax.errors import OsicError
-from osic_jax.files import partial_beside
+from osic_jax.files import fresh_partial_beside
 from osic_jax.model.parameters import BACKBONE, split_backbone
 from osic_jax.runs.documents import read_document, unless_edited, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
@@ -80,7 +80,7 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
     source = _on_the_hub(recipe, backbone)
     tensors = stored_as(dtype, recipe, head if source else params)
     out = out.resolve()
-    partial = partial_beside(out)
+    partial = fresh_partial_beside(out)
     try:
         write_recipe(partial, dataclasses.replace(recipe, config=recipe.config.without_paths()))
         (partial / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))

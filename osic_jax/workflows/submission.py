@@ -11,7 +11,7 @@ from osic_jax.data.sources.coco_images import read_images_to_caption
 from osic_jax.data.sources.folders import walk
 from osic_jax.data.sources.verdicts import judge
 from osic_jax.errors import OsicError
-from osic_jax.files import partial_beside
+from osic_jax.files import fresh_partial_beside
 
 _SIZES = {"val2014": 40_504, "test2014": 40_775}
 _LISTS = {"val2014": "captions_val2014.json", "test2014": "image_info_test2014.json"}
@@ -44,7 +44,7 @@ def write_submission(data: Path, out: Path, caption_images: Callable[[Sequence[R
 
 def _reserve(out: Path) -> Path:
     """A new file beside `out`, which proves that we can write there."""
-    partial = partial_beside(out)
+    partial = fresh_partial_beside(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()

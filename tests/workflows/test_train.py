@@ -64,13 +64,32 @@ def test_a_backbone_thaws_and_trains_from_then_on(tiny, tmp_path):
     assert [saved.optimiser[group]["count"] for group in ("head", "backbone")] == [8, 2]
 
 
-def test_a_resume_names_changed_keys_and_allows_more_epochs(tiny, copy):
+def test_a_resume_names_changed_keys_and_refuses_more_epochs_that_lift_the_rate(tiny, copy):
     with pytest.raises(OsicError, match=r"seed: 42 in the run, 1 now\n.*train\.epochs: 8 in the run, 7 now"):
         train("cpu_xe", copy, tiny | {"seed": 1, "train.epochs": 7})
     before = lines_of(copy)
     assert lines_of(train("cpu_xe", copy, tiny)) == before
-    train("cpu_xe", copy, tiny | {"train.epochs": 9})
+    with pytest.raises(OsicError, match=r"(?s)train\.epochs=9 would lift the learning rate.*init_from"):
+        train("cpu_xe", copy, tiny | {"train.epochs": 9})
+    assert lines_of(copy) == before and RunFolder(copy).config().train.epochs == 8
+
+
+def test_a_step_schedule_takes_more_epochs(tiny, copy):
+    stored = copy / "config.json"
+    stored.write_text(stored.read_text().replace('"cosine"', '"step"'))
+    before = lines_of(copy)
+    train("cpu_xe", copy, tiny | {"train.schedule": "step", "train.epochs": 9})
     assert lines_of(copy)[: len(before)] == before and lines_of(copy)[-1]["step"] == 54
+
+
+def test_a_url_and_a_disk_that_is_too_small_are_refused_at_the_start(tiny, tmp_path, monkeypatch):
+    with pytest.raises(OsicError, match="workdir is a URL"):
+        train("cpu_xe", "gs://bucket/run", tiny)
+    disk = shutil.disk_usage(tmp_path)._replace(free=10_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: disk)
+    with pytest.raises(OsicError, match="no room for this run"):
+        train("cpu_xe", tmp_path / "run", tiny)
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_resume_accepts_moved_data_and_names_changed_data(tiny, copy, tmp_path):

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 
 from osic_jax.errors import OsicError
-from osic_jax.files import partial_beside, write_json
+from osic_jax.files import fresh_partial_beside, write_json
 from osic_jax.inference.search import SearchOptions, make_search
+from osic_jax.runs.documents import write_trained_on
 from osic_jax.runs.export import stored_as
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.subwords import Subwords
@@ -52,6 +53,7 @@ def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step:
         "tokenizer": recipe.tokenizer.to_json(),
     }
     write_json(folder / "onnx.json", about)
+    write_trained_on(folder, recipe.trained_on)
     write_code(folder, isinstance(recipe.tokenizer, Subwords))
 
     with jax.default_matmul_precision("highest"):  # A GPU would round its factors.
@@ -65,7 +67,7 @@ def write_onnx(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step
     """`dtype` is how the weights are stored. The model computes in float32."""
     weights, out = stored_as(dtype, recipe, params), out.resolve()
     # On the destination's disk, with none of its parents made until the export has passed.
-    partial = partial_beside(next(parent for parent in out.parents if parent.exists()) / out.name)
+    partial = fresh_partial_beside(next(parent for parent in out.parents if parent.exists()) / out.name)
     partial.mkdir()
     try:
         _fill(partial, recipe, weights, step, dtype)

@@ -14,6 +14,7 @@ from osic_jax.config import load_config, resolve
 from osic_jax.console import say
 from osic_jax.devices import explaining_out_of_memory, join_cluster
 from osic_jax.errors import OsicError
+from osic_jax.files import refuse_url
 from osic_jax.runs.folder import RunFolder
 from osic_jax.training.loop import Loop
 from osic_jax.workflows.train.setup import prepare
@@ -44,6 +45,7 @@ def train(
         config = load_config(config)
     if workdir is None:
         raise OsicError("A config that has no name needs a workdir.")
+    refuse_url(workdir, "workdir")
     asked, run = resolve(config, overrides or {}), RunFolder(workdir)
     join_cluster(asked.cluster.coordinator, asked.cluster.processes, asked.cluster.process_id)
     is_first = jax.process_index() == 0

@@ -33,6 +33,7 @@ from osic_jax.workflows.train.data import (
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer
 
 _FEW_STEPS = 200
+_MOST_RISE = 1.1  # Of the learning rate, at a resume.
 
 
 def _open_source(name: str, trust: Trust) -> TrainedModel:
@@ -94,6 +95,20 @@ def _schedule(config: Config, images: int) -> Schedule:
     return schedule
 
 
+def _refuse_jump(before: Schedule, now: Schedule, step: int, run: RunFolder) -> None:
+    """More epochs stretch a cosine, and so lift the rate of a run that is well down it."""
+    if now.planned_steps == before.planned_steps:
+        return
+    old_rate, new_rate = (float(schedule.learning_rate(max(step - 1, 0))) for schedule in (before, now))
+    if new_rate > _MOST_RISE * old_rate:
+        raise OsicError(
+            f"train.epochs={now.options.epochs} would lift the learning rate of the run in {run} from {old_rate:.2g} "
+            f"to {new_rate:.2g} at step {step:,}, since its schedule is for {before.options.epochs} epochs.\n"
+            f"Keep train.epochs={before.options.epochs} to resume it. To train longer, use another --workdir: from the "
+            f"start, or from its weights with --config.train.init_from={run} and a lower --config.train.learning_rate."
+        )
+
+
 def _with_new_tokens(recipe: Recipe, first: Recipe, params: dict[str, Any]) -> tuple[Start, dict[str, Any]]:
     """`params` are the starting model's, which has the tokens of `first`."""
     old, new = first.tokenizer, recipe.tokenizer
@@ -146,6 +161,8 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
     schedule = _schedule(config, data["train"]["images"])
 
     resumed, start = run.checkpoints.resume() if stored else None, None
+    if stored and resumed:
+        _refuse_jump(Schedule.of(stored, data["train"]["images"]), schedule, resumed.step, run)
     tokenizer: Any = known and known.tokenizer
     if learns_text:
         captions = [text for record in dataset.splits["train"] for text in record.captions]
@@ -161,6 +178,8 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
         recipe = Recipe(config, backbone, tokenizer, data, record)
         params = recipe.first_weights(pretrained)
 
+    if not resumed:
+        run.checkpoints.require_room_for_run(params, saves=max(1, schedule.last_step // schedule.steps_per_epoch))
     layout.on_any_host(False)  # Every host has read the folder before one changes it.
     if layout.host == 0:
         run.write(recipe, StoredSplit.of(found) if found.split_is_ours else None)
