@@ -72,7 +72,7 @@ def _files_seen(root: Path, options: DataOptions) -> str:
     """A line for each of the first files that are not images."""
     folders = sorted(walk(root, CAPTIONS_DEPTH, quiet=True), key=lambda item: len(item[0].parts))
     files = [folder / name for folder, names in folders for name in names if not has_image_suffix(name)]
-    shown = []
+    shown: list[str] = []
     suffixes: Counter[str] = Counter()
     for file in files:
         suffixes[file.suffix] += 1  # A label file for each image must not crowd out the one table.

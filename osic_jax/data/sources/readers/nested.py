@@ -70,7 +70,7 @@ def _as_it_is(row: Row, where: str, remarks: list[Item]) -> Row:
     return row
 
 
-def _shared_keys(sample: list[Row]) -> set[str]:
+def _shared_keys(sample: Sequence[Row]) -> set[str]:
     """Those that several of a row's objects have, as "caption" in {"en": {"caption": ...}, "de": {"caption": ...}}."""
     paths = {(outer, key) for row in sample for outer, item in row.items() if isinstance(item, dict) for key in item}
     return {key for key, count in Counter(key for _, key in paths).items() if count > 1}
