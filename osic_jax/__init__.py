@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from osic_jax.errors import OsicError
     from osic_jax.inference.captioner import Captioner
     from osic_jax.metrics.cider import CiderD
+    from osic_jax.metrics.extra import ExtraMetrics
     from osic_jax.model.ddr import DDR
     from osic_jax.model.decoder import Decoder
     from osic_jax.model.dmse import DMSE
@@ -31,6 +32,7 @@ _HOMES = {
     "errors": ["OsicError"],
     "workflows.evaluate": ["evaluate"],
     "metrics.cider": ["CiderD"],
+    "metrics.extra": ["ExtraMetrics"],
     "model.ddr": ["DDR"],
     "model.decoder": ["Decoder"],
     "backbones.dinov2.model": ["Dinov2", "Dinov2Config"],
@@ -41,7 +43,8 @@ _HOMES = {
 }
 __all__ = [
     "DDR", "DMSE", "OSIC", "BackboneFamily", "Captioner", "CiderD", "Decoder", "Dinov2", "Dinov2Config",
-    "Example", "ImageSource", "OSICConfig", "OsicError", "Swin", "SwinConfig", "evaluate", "load_config", "train",
+    "Example", "ExtraMetrics", "ImageSource", "OSICConfig", "OsicError", "Swin", "SwinConfig", "evaluate",
+    "load_config", "train",
 ]  # fmt: skip
 
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from osic_jax.cli.options import MODEL, add_decoding, add_metrics, add_tokenizer, decoding_overrides
+from osic_jax.cli.options import MODEL, add_decoding, add_metrics, add_tokenizer, decoding_overrides, extra_metrics
 from osic_jax.cli.score import format_score
 from osic_jax.cli.table import print_table
 from osic_jax.data.records import SPLITS
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         split=args.split,
         subset=args.subset,
         checkpoint=args.checkpoint,
-        metrics=args.metrics,
+        metrics=extra_metrics(args),
         tokenizer=args.tokenizer,
         trust_code=args.trust_code,
     )
@@ -76,7 +76,8 @@ def _cells(row: Mapping[str, Any], metric: str) -> tuple[str, str, str, str]:
     difference = format_score(metric, against["difference"], "+")
     if against["p"] is None:
         return score, difference, "", ""
-    return score, difference, "({:+.1f}, {:+.1f})".format(*against["interval"]), format_p(against["p"])
+    low, high = (format_score(metric, end, "+") for end in against["interval"])
+    return score, difference, f"({low}, {high})", format_p(against["p"])
 
 
 def _note(scores: Mapping[str, Any]) -> str:

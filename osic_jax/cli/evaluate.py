@@ -2,7 +2,7 @@
 
 import argparse
 
-from osic_jax.cli.options import ENSEMBLE, add_decoding, add_metrics, add_model, decoding_overrides
+from osic_jax.cli.options import ENSEMBLE, add_decoding, add_metrics, add_model, decoding_overrides, extra_metrics
 from osic_jax.cli.process import prepare_for_jax
 from osic_jax.cli.score import print_scores
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
 
     overrides = decoding_overrides(args)
     scores = evaluate(
-        args.model, args.split, args.checkpoint, overrides, metrics=args.metrics, trust_code=args.trust_code
+        args.model, args.split, args.checkpoint, overrides, metrics=extra_metrics(args), trust_code=args.trust_code
     )
     print_scores(scores, args.json)
     return 0

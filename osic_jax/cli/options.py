@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from osic_jax.errors import OsicError
 
 if TYPE_CHECKING:
+    from osic_jax.metrics.extra import ExtraMetrics
     from osic_jax.runs.trained import TrainedModel
 
 MODEL = "a run, an export, a shipped name or a hub id"
@@ -32,8 +33,16 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME,...",
-        help="further metrics: diversity, spice, or a module:function",
+        help="further metrics: diversity, spice, chair, or a module:function",
     )
+    parser.add_argument("--chair-objects", metavar="FILE", help="for chair: COCO's instances, as JSON")
+    parser.add_argument("--chair-synonyms", metavar="FILE", help="for chair: the list of Rohrbach et al., 2018")
+
+
+def extra_metrics(args: argparse.Namespace) -> "ExtraMetrics":
+    from osic_jax.metrics.extra import ExtraMetrics
+
+    return ExtraMetrics(args.metrics, args.chair_objects, args.chair_synonyms)
 
 
 def add_tokenizer(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from osic_jax.cli.options import add_metrics, add_tokenizer
+from osic_jax.cli.options import add_metrics, add_tokenizer, extra_metrics
 from osic_jax.data.records import SPLITS
 from osic_jax.metrics import SCORES, own_scores
 
@@ -46,13 +46,18 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.score import score_results
 
     options = data_options(args.references, args.overrides)
-    scores = score_results(args.results.expanduser(), options, args.split, args.subset, args.metrics, args.tokenizer)
+    metrics = extra_metrics(args)
+    scores = score_results(args.results.expanduser(), options, args.split, args.subset, metrics, args.tokenizer)
     print_scores(scores, args.json)
     return 0
 
 
 def format_score(name: str, value: float | None, sign: str = "") -> str:
-    return "n/a" if value is None else format(value, sign + (".1f" if name in (*SCORES, "SPICE") else ".4g"))
+    return (
+        "n/a"
+        if value is None
+        else format(value, sign + (".1f" if name in (*SCORES, "SPICE", "CHAIRs", "CHAIRi") else ".4g"))
+    )
 
 
 def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:
@@ -62,10 +67,12 @@ def print_scores(scores: Mapping[str, Any], as_json: bool) -> None:
         print(json.dumps(dict(scores), allow_nan=False))
         return
     rows = {name: format_score(name, scores[name]) for name in SCORES}
-    if scores.get("CIDEr-95%"):
-        rows["CIDEr"] += "  (95% interval {:.1f} to {:.1f})".format(*scores["CIDEr-95%"])
     added = own_scores(scores)
-    rows |= {printable(name): format_score(name, scores[name]) for name in added if name not in _DETAILS}
+    rows |= {name: format_score(name, scores[name]) for name in added if name not in _DETAILS}
+    for name in rows:
+        if interval := scores.get(f"{name}-95%"):
+            rows[name] += "  (95% interval {} to {})".format(*(format_score(name, end) for end in interval))
+    rows = {printable(name): text for name, text in rows.items()}
     for key, (label, form) in _DETAILS.items():
         if key in added or (scores.get(key) is not None and (key != "missing_images" or scores[key])):
             rows[label] = "n/a" if scores[key] is None else form.format(scores[key])

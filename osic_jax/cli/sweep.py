@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from osic_jax.cli.options import add_metrics, add_trust
+from osic_jax.cli.options import add_metrics, add_trust, extra_metrics
 from osic_jax.cli.process import prepare_for_jax
 from osic_jax.cli.table import print_table
 from osic_jax.errors import OsicError
@@ -35,13 +35,12 @@ def run(args: argparse.Namespace) -> int:
     prepare_for_jax()
     from osic_jax.config import load_config, resolve
     from osic_jax.console import printable, say
-    from osic_jax.metrics.further import check_metrics
     from osic_jax.workflows.report import write_report
     from osic_jax.workflows.sweep import plan, results, runner, tables
 
     config, workdir = load_config(args.config), args.workdir.expanduser()
     planned, jobs = plan.plan_sweep(args.sweep, config, args.overrides, args.seeds, args.split)
-    check_metrics(args.metrics)
+    metrics = extra_metrics(args)
     trust = args.trust_code or {name for job in jobs.values() for name in resolve(config, job).code()}
     if args.row:
         runs = {row.name: row.runs for row in planned.rows}
@@ -62,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         plan.Plan.read(workdir)  # Refuses a newer format.
     planned.write(workdir)
 
-    failures = runner.run_jobs(config, workdir, jobs, args.split, args.metrics, args.trust_code)
+    failures = runner.run_jobs(config, workdir, jobs, args.split, metrics, args.trust_code)
     if args.index is None:
         found = results.gather(workdir, failures, trust)
         table = tables.tabulate(found)

@@ -23,6 +23,27 @@ class Tally(NamedTuple):
     def of_mean(cls, values: Float[np.ndarray, "n"]) -> "Tally":
         return cls(float(values.mean()), values[:, None], lambda sums: sums[..., 0] / len(values))
 
+    @classmethod
+    def of_ratio(cls, numerators: Float[np.ndarray, "n"], denominators: Float[np.ndarray, "n"]) -> "Tally":
+        """The ratio of the two sums, which is 0 where the second is."""
+
+        def ratio(sums: Float[np.ndarray, "*sets 2"]) -> Float[np.ndarray, "*sets"]:
+            return sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], 1)
+
+        counts = np.stack([numerators, denominators], axis=1).astype(float)
+        return cls(float(ratio(counts.sum(0))), counts, ratio)
+
+    def resampled(self, resamples: int) -> Float[np.ndarray, "resamples"]:
+        """The score of each resample of the images. The draws are seeded, and so the same for every tally."""
+        rng, images = np.random.default_rng(0), len(self.counts)
+        step = max(1, _DRAWN_AT_ONCE // images)
+        sizes = (min(step, resamples - start) for start in range(0, resamples, step))
+        return np.concatenate([self.formula(_times_drawn(rng, size, images) @ self.counts) for size in sizes])
+
+    def interval(self, resamples: int = 2000) -> list[float]:
+        """The 95% interval."""
+        return np.percentile(self.resampled(resamples), [2.5, 97.5]).tolist()
+
 
 class Difference(NamedTuple):
     difference: float
@@ -32,13 +53,8 @@ class Difference(NamedTuple):
 
 
 def paired_difference(ours: Tally, theirs: Tally, resamples: int = 10_000) -> Difference:
-    """Both have the same images in the same order. The draws are seeded, and so the same for every metric."""
-    rng, images = np.random.default_rng(0), len(ours.counts)
-    step, batches = max(1, _DRAWN_AT_ONCE // images), []
-    for start in range(0, resamples, step):
-        times = _times_drawn(rng, min(step, resamples - start), images)
-        batches.append(ours.formula(times @ ours.counts) - theirs.formula(times @ theirs.counts))
-    differences = np.concatenate(batches).round(9)  # So that rounding doesn't break a tie.
+    """Both have the same images in the same order."""
+    differences = (ours.resampled(resamples) - theirs.resampled(resamples)).round(9)  # Rounding must not break a tie.
     low, high = np.percentile(differences, [2.5, 97.5]).tolist()
     beyond_zero = int(min((differences <= 0).sum(), (differences >= 0).sum()))
     return Difference(ours.score - theirs.score, low, high, min(1.0, 2 * (beyond_zero + 1) / (resamples + 1)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from osic_jax.errors import OsicError
 from osic_jax.files import write_json
 from osic_jax.metrics import SCORES, own_scores
+from osic_jax.metrics.scoring import Scored
 from osic_jax.runs.documents import read_document, write_document
 from osic_jax.runs.folder import RunFolder
 
@@ -17,6 +18,8 @@ class Evaluation(NamedTuple):
     scores: dict[str, Any]
     captions: dict[int | str, str]  # By image id.
     cider: dict[int | str, float]
+    # By the name of a score that `--metrics` added: each image's share of its numerator and of its denominator.
+    ratios: dict[str, dict[int | str, tuple[float, float]]]
 
 
 def evaluation_folder(run: RunFolder, split: str) -> Path:
@@ -33,15 +36,22 @@ def write_captions(folder: Path, ids: Sequence[int | str], captions: Sequence[st
     write_json(folder / "captions.json", [{"image_id": i, "caption": c} for i, c in zip(ids, captions, strict=True)])
 
 
-def write_scores(folder: Path, scores: Mapping[str, Any], cider: Sequence[float]) -> None:
-    write_document(folder / "per_image.json", {"CIDEr": list(cider)})  # In the order of the captions.
-    write_document(folder / "scores.json", scores)
+def write_scores(folder: Path, scored: Scored) -> None:
+    """The images' values are in the order of the captions."""
+    ratios = {name: tally.counts.tolist() for name, tally in scored.tallies.items() if name not in SCORES}
+    write_document(folder / "per_image.json", {"CIDEr": scored.cider_by_image.tolist(), "ratios": ratios})
+    write_document(folder / "scores.json", scored.scores)
 
 
 def _read(folder: Path) -> Evaluation:
     try:
         captions = {r["image_id"]: r["caption"] + "" for r in json.loads((folder / "captions.json").read_bytes())}
-        cider = dict(zip(captions, map(float, read_document(folder / "per_image.json")["CIDEr"]), strict=True))
+        per_image = read_document(folder / "per_image.json")
+        cider = dict(zip(captions, map(float, per_image["CIDEr"]), strict=True))
+        ratios = {
+            name: {image: (float(above), float(below)) for image, (above, below) in zip(captions, pairs, strict=True)}
+            for name, pairs in per_image.get("ratios", {}).items()
+        }
         scores = read_document(folder / "scores.json")
         shown = (*SCORES, *own_scores(scores), "step", "beam_size", "length_penalty", "images")
         if not all(isinstance(scores[name], int | float | None) for name in shown) or scores["split"] != folder.name:
@@ -51,7 +61,7 @@ def _read(folder: Path) -> Evaluation:
             f"The captions.json, per_image.json or scores.json in {folder} is damaged ({str(error)[:100]}). "
             "Run `eval` again, or remove that folder."
         ) from error
-    return Evaluation(scores, captions, cider)
+    return Evaluation(scores, captions, cider, ratios)
 
 
 def notes_of(scores: Iterable[Mapping[str, Any]]) -> list[str]:

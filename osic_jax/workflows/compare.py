@@ -10,8 +10,8 @@ from osic_jax.console import warn
 from osic_jax.data.records import Dataset, Record
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.errors import OsicError
-from osic_jax.metrics import own_scores
-from osic_jax.metrics.further import check_metrics, try_metrics, with_metrics
+from osic_jax.metrics import SCORES, own_scores
+from osic_jax.metrics.extra import ExtraMetrics
 from osic_jax.metrics.paired import paired_difference
 from osic_jax.metrics.scoring import Scored, score_systems
 from osic_jax.workflows.coverage import (
@@ -43,7 +43,7 @@ def compare(
     split: str | None = None,
     subset: bool = False,
     checkpoint: str | int = "best",
-    metrics: Sequence[str] = (),
+    metrics: ExtraMetrics | None = None,
     tokenizer: str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def compare(
     The references are data.path among the `overrides`, or else the first run's. Pictures that any of the models was
     trained on are left out.
     """
-    check_metrics(metrics)
+    metrics = metrics or ExtraMetrics()
     files = {name: read_results(Path(name).expanduser()) for name in names if is_results_file(name)}
     models = {name: _open(name, checkpoint, overrides, trust_code) for name in names if name not in files}
     first_run = next((model for model in models.values() if model.run), None)
@@ -81,8 +81,8 @@ def compare(
         raise OsicError(f"A comparison resamples images, and so needs more than one.{cause}")
     if len(records) < _FEW_IMAGES:
         warn(f"With only {len(records)} images, the intervals are too narrow and the p-values too small.")
-    references, images = [record.captions for record in records], [record.image for record in records]
-    try_metrics(metrics, references, images)
+    references = [record.captions for record in records]
+    metrics.try_on(records)
 
     captions = {name: [found[record.id] for record in records] for name, found in results.items()}
     captions |= {name: _caption(model, records) for name, model in models.items()}
@@ -90,8 +90,7 @@ def compare(
     scored = []
     for texts, (scores, tallies) in zip(systems, score_systems(systems, references, tokenizer), strict=True):
         scores |= unseen.summary(scores["notes"]) if unseen else {}
-        scores = with_metrics(scores | covered.summary, metrics, texts, references, images, covered.training)
-        scored.append(Scored(scores, tallies))
+        scored.append(metrics.added_to(Scored(scores | covered.summary, tallies), texts, records, covered.training))
     against = [None, *(_differences(other, scored[0]) for other in scored[1:])]
     rows = zip(names, scored, against, strict=True)
     return {"rows": [{"name": name, "scores": each.scores, "against_baseline": found} for name, each, found in rows]}
@@ -122,12 +121,12 @@ def _caption(model: "TrainedModel", records: Sequence[Record]) -> list[str]:
 
 
 def _differences(other: Scored, baseline: Scored) -> dict[str, dict[str, Any]]:
-    """Those of `--metrics` are one number for all images, which gives no interval."""
+    """A score that is one number for all images has no interval."""
     found: dict[str, dict[str, Any]] = {}
-    for name, tally in other.tallies.items():
-        difference, low, high, p = paired_difference(tally, baseline.tallies[name])
-        found[name] = {"difference": difference, "interval": [low, high], "p": p}
-    for name in own_scores(other.scores):
-        if other.scores[name] is not None and baseline.scores.get(name) is not None:
+    for name in (*SCORES, *own_scores(other.scores)):
+        if name in other.tallies and name in baseline.tallies:
+            difference, low, high, p = paired_difference(other.tallies[name], baseline.tallies[name])
+            found[name] = {"difference": difference, "interval": [low, high], "p": p}
+        elif other.scores[name] is not None and baseline.scores.get(name) is not None:
             found[name] = {"difference": other.scores[name] - baseline.scores[name], "interval": None, "p": None}
     return found

@@ -14,8 +14,8 @@ from osic_jax.inference.ensemble import Ensemble
 from osic_jax.inference.features import cached_features
 from osic_jax.inference.search import SearchOptions, inference_compute
 from osic_jax.inference.split_decoder import ByBackbone, SplitDecoder
-from osic_jax.metrics.further import describe_captions, try_metrics, with_metrics
-from osic_jax.metrics.scoring import score_systems
+from osic_jax.metrics.extra import ExtraMetrics, describe_captions
+from osic_jax.metrics.scoring import Scored, score_systems
 from osic_jax.model.layers import Compute
 from osic_jax.runs.documents import FORMAT_VERSION
 from osic_jax.runs.members import open_members
@@ -74,16 +74,18 @@ def evaluate(
     checkpoint: str | int = "best",
     overrides: Mapping[str, Any] | None = None,
     *,
-    metrics: Sequence[str] = (),
+    metrics: Sequence[str] | ExtraMetrics = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Captions and scores `split`, less the pictures that were trained on: by default "test", or else "val".
 
     `workdir` is a run, an export, a shipped name or a hub id. `checkpoint` is "best", "last" or a step. `overrides`
     may set data.* and decode.* keys, and `metrics` adds "diversity", "spice" or a `module:function`.
+    For CHAIR, which needs files, it is an `ExtraMetrics`.
     A run keeps the scores that are returned, with the captions, in its `eval/<split>/`. A list is an ensemble, which is
     scored on the first one's data and keeps nothing.
     """
+    metrics = metrics if isinstance(metrics, ExtraMetrics) else ExtraMetrics(metrics)
     model, *others = open_members(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
     config = model.recipe.config
     dataset = open_dataset(config.data, model.history())
@@ -94,8 +96,8 @@ def evaluate(
     dataset = usable(dataset, config.data, (split,))
     unseen = unseen_by([model, *others], dataset.splits[split], dataset, config.data, split)
     records = unseen.records
-    references, images = [record.captions for record in records], [record.image for record in records]
-    try_metrics(metrics, references, images)
+    references = [record.captions for record in records]
+    metrics.try_on(records)
     folder = evaluation_folder(model.run, split) if model.run and not others else None
 
     captions = caption_records(model, records, others)
@@ -117,7 +119,7 @@ def evaluate(
     }
     if others:
         scores["members"] = [{"model": str(member.folder), "step": member.step} for member in (model, *others)]
-    scores = with_metrics(scores, metrics, captions, references, images)
+    scored = metrics.added_to(Scored(scores, scored.tallies), captions, records)
     if folder:
-        write_scores(folder, scores, scored.cider_by_image.tolist())
-    return scores
+        write_scores(folder, scored)
+    return scored.scores

@@ -1,13 +1,12 @@
 """Scores a results file."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.metrics.further import check_metrics, try_metrics, with_metrics
-from osic_jax.metrics.scoring import score_captions
+from osic_jax.metrics.extra import ExtraMetrics
+from osic_jax.metrics.scoring import Scored, score_captions
 from osic_jax.workflows.coverage import cover, match_results
 from osic_jax.workflows.results import read_results
 
@@ -17,7 +16,7 @@ def score_results(
     options: DataOptions,
     split: str | None = None,
     subset: bool = False,
-    metrics: Sequence[str] = (),
+    metrics: ExtraMetrics | None = None,
     tokenizer: str | None = None,
 ) -> dict[str, Any]:
     """Scores a COCO results file. It must cover whole splits unless `subset` is set.
@@ -25,12 +24,12 @@ def score_results(
     `split` is a split's name or "all", and is inferred if None. The result says under "split" what was
     scored, and under "missing_images" how much of it was left out.
     """
-    check_metrics(metrics)
+    metrics = metrics or ExtraMetrics()
     results = read_results(path)
     dataset, matched = match_results({str(path): results}, open_dataset(options), options.path)
     captions = matched[str(path)]
     covered = cover(captions, path, dataset, options.path, split, subset)
-    texts, references, images = zip(*((captions[r.id], r.captions, r.image) for r in covered.records), strict=True)
-    try_metrics(metrics, references, images)
-    scores = score_captions(texts, references, tokenizer) | covered.summary
-    return with_metrics(scores, metrics, texts, references, images, covered.training)
+    metrics.try_on(covered.records)
+    texts = [captions[record.id] for record in covered.records]
+    scores = score_captions(texts, [record.captions for record in covered.records], tokenizer) | covered.summary
+    return metrics.added_to(Scored(scores, {}), texts, covered.records, covered.training).scores

@@ -9,6 +9,7 @@ from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.errors import OsicError
 from osic_jax.metrics import spice
+from osic_jax.metrics.extra import ExtraMetrics
 from osic_jax.workflows.score import score_results
 
 pytestmark = pytest.mark.usefixtures("without_java")
@@ -197,7 +198,7 @@ def test_the_command(karpathy, results, capsys):
 
 def test_diversity(karpathy, results, capsys):
     captions = {7: "A café dog1 runs in field1.", 8: "a new dog", 9: "a dog with"}  # The first is a training caption.
-    scores = score_results(results(captions), karpathy, metrics=["diversity"])
+    scores = score_results(results(captions), karpathy, metrics=ExtraMetrics(["diversity"]))
     expected = {"distinct_words": 9, "mean_length": 4, "novel_captions": 200 / 3}
     assert {name: scores[name] for name in scores["metrics"]["diversity"]} == pytest.approx(expected)
     assert "mean_length" not in score_results(results(captions), karpathy)
@@ -242,7 +243,9 @@ def test_spice_says_what_to_fetch_and_then_runs_its_jar(karpathy, results, tmp_p
 
     (tmp_path / "refs.json").write_text(json.dumps({"1.jpg": ["собака бежит"]}))
     with pytest.raises(OsicError, match="SPICE is for English"):
-        score_results(results({"1.jpg": "собака"}), DataOptions(str(tmp_path / "refs.json")), metrics=["spice"])
+        score_results(
+            results({"1.jpg": "собака"}), DataOptions(str(tmp_path / "refs.json")), metrics=ExtraMetrics(["spice"])
+        )
 
 
 def test_the_published_form_of_reports_through_the_command(tmp_path, results, capsys):

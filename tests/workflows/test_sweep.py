@@ -10,7 +10,7 @@ from osic_jax import OsicError, load_config
 from osic_jax.cli import main
 from osic_jax.runs.scores import Evaluation
 from osic_jax.workflows.sweep.plan import load_sweep, plan_sweep
-from osic_jax.workflows.sweep.results import cider_difference
+from osic_jax.workflows.sweep.results import differences
 
 HOSTILE = r"=1+1 <b>a|b</b> 5% $x_1$ \input{y}"
 
@@ -65,14 +65,16 @@ def test_the_paired_interval_is_that_of_the_differences():
     hard, gain = rng.normal(60, 50, 900), rng.normal(2, 6, 900)
 
     def scored(values, ids=range(900)):
-        return Evaluation({"tokenizer": "osic"}, {}, {i: values[i] for i in ids})
+        return Evaluation(
+            {"tokenizer": "osic"}, {}, {i: values[i] for i in ids}, {"r": {i: (values[i], 2) for i in ids}}
+        )
 
-    ours = [scored(hard + gain + 1), scored(hard + gain - 1, reversed(range(900)))]
+    ours = [scored(hard + gain + 1), scored(hard + gain - 1, range(900)[::-1])]
     margin = 1.96 * gain.std() / 30
-    assert cider_difference(ours, [scored(hard)])[:3] == pytest.approx(
-        gain.mean() + np.array([0, -margin, margin]), abs=0.04
-    )
-    assert cider_difference(ours, [scored(hard, range(899))]) is None
+    found = differences(ours, [scored(hard)])
+    assert found["CIDEr"][:3] == pytest.approx(gain.mean() + np.array([0, -margin, margin]), abs=0.04)
+    assert found["r"][:3] == pytest.approx(np.divide(found["CIDEr"][:3], 2))
+    assert differences(ours, [scored(hard, range(899))]) == {}
 
 
 def test_a_sweep_goes_past_a_failure_resumes_and_keeps_names_as_text(tiny, tmp_path, capsys, without_java):

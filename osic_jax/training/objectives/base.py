@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from osic_jax.config import Config
 from osic_jax.data.pipeline import Batch, TrainingBatches
 from osic_jax.devices import Layout, compiled
-from osic_jax.model.osic import OSIC, Patches as Cells
+from osic_jax.model.osic import OSIC
+from osic_jax.model.osic import Patches as Cells
 from osic_jax.model.parameters import Params
 from osic_jax.text.tokens import Tokenizer
 from osic_jax.training.optimiser import Optimiser, TrainState

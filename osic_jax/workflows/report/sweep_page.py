@@ -42,12 +42,12 @@ def _comparison(baseline: Result, other: Result, overrides: Mapping[str, Any], t
 
 
 def sweep_page(results: Sequence[Result], overrides: Mapping[str, Any], trust: Trust) -> dict[str, Any]:
-    compared = [result for result in results if result.difference]
+    compared = [result for result in results if result.differences]
     page: dict[str, Any] = {"plots": {}, "cards": []}
     if lines := by_layers(results):
         page["plots"]["CIDEr by DDR's mode and layers"] = pictures.curves(lines, "layers", width=5.5)
     if compared:
-        differences = {result.row.name: result.difference[:3] for result in compared if result.difference}
+        differences = {result.row.name: result.differences["CIDEr"][:3] for result in compared}
         page["plots"]["CIDEr against the baseline"] = pictures.intervals(
             differences, "difference, with its 95% interval"
         )

@@ -26,7 +26,7 @@ class Finished(NamedTuple):
 class Result:
     row: Row
     finished: list[Finished]
-    difference: Difference | None  # Of CIDEr, from the baseline's.
+    differences: dict[str, Difference]  # From the baseline, of CIDEr and of the added scores that have intervals.
     trust: Trust = False
 
     def mean(self, score: str) -> float | None:
@@ -67,14 +67,19 @@ def _finished(folders: Sequence[Path], split: str | None) -> list[Finished]:
     return found
 
 
-def cider_difference(ours: Sequence[Evaluation], theirs: Sequence[Evaluation]) -> Difference | None:
-    """Over images, each one's CIDEr being its mean over seeds. None unless all were scored alike."""
+def differences(ours: Sequence[Evaluation], theirs: Sequence[Evaluation]) -> dict[str, Difference]:
+    """Over images, each one's value being its mean over seeds. Empty unless all were scored alike."""
     both = [*ours, *theirs]
     if not (ours and theirs) or len({(frozenset(e.cider), e.scores["tokenizer"]) for e in both}) > 1:
-        return None
-    means = (np.mean([[e.cider[i] for i in theirs[0].cider] for e in side], axis=0) for side in (ours, theirs))
-    first, second = map(Tally.of_mean, means)
-    return paired_difference(first, second)
+        return {}
+
+    def tally(name: str, seeds: Sequence[Evaluation]) -> Tally:
+        by_seed = [seed.cider if name == "CIDEr" else seed.ratios[name] for seed in seeds]
+        means = np.mean([[values[image] for image in theirs[0].cider] for values in by_seed], axis=0)
+        return Tally.of_mean(means) if name == "CIDEr" else Tally.of_ratio(*means.T)
+
+    names = ["CIDEr", *(name for name in theirs[0].ratios if all(name in each.ratios for each in both))]
+    return {name: paired_difference(tally(name, ours), tally(name, theirs)) for name in names}
 
 
 def gather(workdir: Path, without: Container[str] = (), trust: Trust = False) -> list[Result]:
@@ -83,6 +88,6 @@ def gather(workdir: Path, without: Container[str] = (), trust: Trust = False) ->
     finished = [_finished([workdir / f for f in row.runs if f not in without], plan.split) for row in plan.rows]
     scored = [[each.evaluation for each in runs] for runs in finished]
     return [
-        Result(row, runs, None if row.runs == plan.rows[0].runs else cider_difference(evaluations, scored[0]), trust)
+        Result(row, runs, {} if row.runs == plan.rows[0].runs else differences(evaluations, scored[0]), trust)
         for row, runs, evaluations in zip(plan.rows, finished, scored, strict=True)
     ]

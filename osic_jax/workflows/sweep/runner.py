@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from osic_jax.config import Values
 from osic_jax.console import say, warn
 from osic_jax.errors import OsicError
+from osic_jax.metrics.extra import ExtraMetrics
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.scores import current_evaluation
 from osic_jax.workflows.evaluate import evaluate
@@ -28,7 +29,7 @@ def run_jobs(
     workdir: Path,
     jobs: Mapping[str, Values],
     split: str | None,
-    metrics: Sequence[str] = (),
+    metrics: ExtraMetrics,
     trust_code: bool = False,
 ) -> dict[str, str]:
     """Returns why each failed run failed. A finished run is checked against its config, and not run again."""
@@ -37,7 +38,7 @@ def run_jobs(
         say(f"\nRun {number} of {len(jobs)}: {workdir / folder}")
         try:
             train(config, workdir / folder, overrides, trust_code=trust_code)
-            if not _is_scored(RunFolder(workdir / folder), split, metrics):
+            if not _is_scored(RunFolder(workdir / folder), split, metrics.names):
                 # Training has just refused any code that the user neither named nor trusts.
                 evaluate(workdir / folder, split, metrics=metrics, trust_code=True)
         except Exception as error:  # Whatever stops one run, the others are still worth having.

@@ -21,8 +21,13 @@ class Table(NamedTuple):
     records: list[dict[str, Any]]  # The same figures, unrounded.
 
 
-def _record(result: Result, own: Sequence[str]) -> dict[str, Any]:
-    difference, low, high, p = result.difference or (None, None, None, None)
+_PARTS = ("difference", "difference_low", "difference_high", "difference_p")
+
+
+def _record(result: Result, own: Sequence[str], paired: Sequence[str]) -> dict[str, Any]:
+    """`own` are the scores that `--metrics` added, and `paired` those of them that have intervals."""
+    missing = (None, None, None, None)
+    difference, low, high, p = result.differences.get("CIDEr", missing)
     return {
         "row": " ".join(result.row.name.split()),
         "runs": len(result.finished),
@@ -36,12 +41,22 @@ def _record(result: Result, own: Sequence[str]) -> dict[str, Any]:
         "minutes": result.minutes if result.finished else None,
         "paper_CIDEr": result.row.paper,
         "difference_p": p,
+        **{
+            f"{score}_{part}": value
+            for score in paired
+            for part, value in zip(_PARTS, result.differences.get(score, missing), strict=True)
+        },
     }
 
 
 def _cells(record: dict[str, Any], own: Sequence[str]) -> dict[str, str]:
     def shown(key: str, form: str = "{:.1f}", scale: float = 1) -> str:
         return "" if record[key] is None else form.format(record[key] * scale)
+
+    def added(score: str) -> str:
+        difference, low, high, _ = (record.get(f"{score}_{part}") for part in _PARTS)
+        against = "" if difference is None else f", {difference:+.3g} ({low:+.3g}, {high:+.3g})"
+        return shown(score, "{:.4g}") + against
 
     interval = " ({difference_low:+.1f}, {difference_high:+.1f})"
     return {
@@ -51,7 +66,7 @@ def _cells(record: dict[str, Any], own: Sequence[str]) -> dict[str, str]:
         "CIDEr": shown("CIDEr") + shown("CIDEr_sd", " ± {:.1f}"),
         "Against baseline": (text := shown("CIDEr_difference", "{:+.1f}")) and text + interval.format(**record),
         "p": format_p(record["difference_p"]),
-        **{score: shown(score, "{:.4g}") for score in own},
+        **{score: added(score) for score in own},
         "Parameters": shown("trained_parameters", "{:.2f}M", 1e-6),
         "Minutes": shown("minutes"),
         "Paper's CIDEr": shown("paper_CIDEr"),
@@ -61,7 +76,8 @@ def _cells(record: dict[str, Any], own: Sequence[str]) -> dict[str, str]:
 def tabulate(results: Sequence[Result]) -> Table:
     scored = [each.evaluation.scores for result in results for each in result.finished]
     own = own_scores(*scored)
-    records = [_record(result, own) for result in results]
+    paired = [score for score in own if any(score in result.differences for result in results)]
+    records = [_record(result, own, paired) for result in results]
     cells = [_cells(record, own) for record in records]
     header = [name for name in cells[0] if any(row[name] for row in cells)]
     splits = sorted({scores["split"] for scores in scored})
@@ -70,6 +86,8 @@ def tabulate(results: Sequence[Result]) -> Table:
         "Against baseline: the difference in CIDEr from the first row, with its paired-bootstrap 95% interval "
         "and p-value over images, which leave out the spread between seeds. Parameters are those trained."
     )
+    if paired:
+        note += f" The difference from the first row, with its interval, also follows {' and '.join(paired)}."
     if "Paper's CIDEr" in header:
         note += " The paper's figures are from its own data and model, and were not measured here."
     note = " ".join([note, *notes_of(scored)])
