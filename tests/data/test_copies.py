@@ -103,7 +103,7 @@ def test_named_val_and_test_stay_as_they_are_and_their_copies_leave_train(tmp_pa
         "test": ["t.jpg", "t2.jpg"],
     }
     assert [len(record.captions) for record in dataset.splits["train"]] == [2, 2, 1]
-    assert "also held out (2)" in capsys.readouterr().err
+    assert "also held out, and are left out (2)" in capsys.readouterr().err
 
 
 def test_train_that_is_nothing_but_copies_of_val_is_refused(tmp_path):

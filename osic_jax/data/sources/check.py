@@ -46,17 +46,19 @@ def usable(
     resumed = began["train"] if began else None
     # Training must not see a test image either, so all splits are compared with train.
     compared = SPLITS if trains else splits
-    dataset = identified(dataset, options, compared, merge=resumed is None or "merged" in resumed)
+    is_older_run = resumed is not None and "merged" not in resumed
+    dataset = identified(dataset, options, compared, merge=not is_older_run)
     findings = inspect(dataset, options, compared, thorough=False)
-    if resumed and not findings.sound["train"]:  # Older runs trained on data that was nothing but copies.
+    if is_older_run and not findings.sound["train"]:  # Those trained on data that was nothing but copies.
         findings.sound["train"] = [record for record, _ in findings.twins]
     if error := refusal(findings, options, splits):
         raise OsicError(error)
     skipped = findings.bad["train"] if trains else []
+    fate = "of which this run may keep some, as it began" if is_older_run else "and are left out"
     for title, problems in (
         ("problems in the captions", dataset.problems),
         ("training images skipped", skipped),
-        ("training images left out, since they are also held out", findings.copies),
+        (f"training images that are also held out, {fate}", findings.copies),
     ):
         if problems:
             warn(f"{title} ({len(problems):,}):\n{_listed(problems, options)}")
