@@ -4,21 +4,17 @@ Runs and exports store these digests, so nothing here may change what it gives f
 preprocessing changes. Metadata plays no part, the orientation tag included.
 """
 
-import contextlib
 import hashlib
-import threading
 from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
 from osic_jax.data.colours import is_deep_colour, low_bytes
-from osic_jax.data.images import open_encoded
+from osic_jax.data.images import decode_in_turn, open_encoded
 
 DIGEST_BYTES = 8  # Of 37 million data sets of a million pictures, one has two that share a digest by chance.
 _MOST_PIXELS = 64_000_000  # A larger JPEG is decoded at an eighth of its width.
-_LARGE_PIXELS = 16_000_000
-_LARGE_PICTURE = threading.Lock()  # One at a time, so that memory doesn't grow with the number of threads.
 _ROWS = 256  # Converted at once, so that a picture is not held twice.
 
 
@@ -30,12 +26,15 @@ def pixel_digest(data: bytes) -> str:
         picture.draft(None, (1, 1))
     # A dark 16-bit picture may have all its content in the low bytes.
     low = low_bytes(open_encoded(data)) if is_deep_colour(picture) else None
+    return decode_in_turn(picture, pixels, lambda: _digest(picture, low))
+
+
+def _digest(*layers: Image.Image | None) -> str:
     digest = hashlib.sha256()
-    with _LARGE_PICTURE if pixels > _LARGE_PIXELS else contextlib.nullcontext():
-        for layer in filter(None, (picture, low)):
-            for part in _parts(layer):
-                digest.update(part)
-            layer.close()
+    for layer in filter(None, layers):
+        for part in _parts(layer):
+            digest.update(part)
+        layer.close()
     return digest.digest()[:DIGEST_BYTES].hex()
 
 

@@ -7,9 +7,10 @@ import io
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
@@ -44,7 +45,9 @@ _UPRIGHT = {
 }
 # A file has one position, and a PIL image reads its file late, so threads that are given the same one take turns.
 _LOCKS = [threading.Lock() for _ in range(61)]
-_LARGE_PICTURE = threading.Lock()
+_LARGE_PICTURES = ThreadPoolExecutor(1)
+
+Result = TypeVar("Result")
 
 
 class UnreadableImage(OsicError):
@@ -90,23 +93,27 @@ def load_at_sizes(image: Picture, sizes: Sequence[tuple[int, str]]) -> "list[UIn
 
 def try_decoding(data: bytes) -> str:
     """Raises where `load_image` would, for less work. Gives the remark of `colours` on the picture, if there is one."""
-    with _opened(data, 1) as picture:
-        return _visible(picture, data)[1]
+    picture = open_encoded(data)
+    return decode_in_turn(picture, _draft(picture, 1), lambda: _visible(picture, data)[1])
 
 
 def _decoded(data: bytes, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
-    # Twice the target leaves the filter enough pixels to hide a JPEG's cruder scaling.
-    with _opened(data, 2 * size) as picture:
-        return _squashed(_visible(picture, data)[0], size, resize_filter)
-
-
-@contextlib.contextmanager
-def _opened(data: bytes, least_side: int) -> Iterator[Image.Image]:
-    """Large pictures are decoded one at a time, so that memory doesn't grow with the number of threads."""
     picture = open_encoded(data)
-    held = _draft(picture, least_side)
-    with _LARGE_PICTURE if held > _LARGE_PIXELS else contextlib.nullcontext(), contextlib.closing(picture):
-        yield picture
+    pixels = _draft(picture, 2 * size)  # Twice the target leaves the filter enough to hide a JPEG's cruder scaling.
+    return decode_in_turn(picture, pixels, lambda: _squashed(_visible(picture, data)[0], size, resize_filter))
+
+
+def decode_in_turn(picture: Image.Image, pixels: int, decode: Callable[[], Result]) -> Result:
+    """Gives `decode()`, and closes the picture. Large ones all go to one thread, so that memory is that of one.
+
+    A lock would not do: glibc keeps what a thread frees for that thread.
+    """
+
+    def decode_and_close() -> Result:
+        with contextlib.closing(picture):
+            return decode()
+
+    return _LARGE_PICTURES.submit(decode_and_close).result() if pixels > _LARGE_PIXELS else decode_and_close()
 
 
 def _draft(picture: Image.Image, least_side: int) -> int:

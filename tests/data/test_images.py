@@ -2,7 +2,7 @@ import io
 import struct
 import subprocess
 import sys
-import time
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -269,17 +269,14 @@ def test_a_drawing_is_laid_on_a_ground_that_shows_its_outline(left, right, core,
     assert ("transparent" in try_decoding(data)) == (ground != 255)
 
 
-def test_threads_decode_large_pictures_one_at_a_time(monkeypatch):
+def test_large_pictures_are_all_decoded_by_one_thread(monkeypatch):
     monkeypatch.setattr(images, "_LARGE_PIXELS", 100)
-    inside, most, to_rgb = [], [], images.to_rgb
-
-    def watched(picture):
-        inside.append(picture)
-        time.sleep(0.01)  # Lets the other threads in, if anything does.
-        most.append(len(inside))
-        return to_rgb(inside.pop())
-
-    monkeypatch.setattr(images, "to_rgb", watched)
+    threads, to_rgb = set(), images.to_rgb
+    monkeypatch.setattr(images, "to_rgb", lambda picture: threads.add(threading.get_ident()) or to_rgb(picture))
+    data = encoded(Image.fromarray(NOISE), "PNG")
+    np.testing.assert_array_equal(load_image(data, 16), NOISE)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(load_image, [encoded(Image.fromarray(NOISE), "PNG")] * 4, [8] * 4))
-    assert most == [1] * 4
+        list(pool.map(load_image, [data] * 4, [8] * 4))
+    assert len(threads) == 1
+    with pytest.raises(OsicError, match="damaged"):
+        load_image(data[:200], 8)
