@@ -115,3 +115,13 @@ def test_an_older_export_is_known_by_its_fingerprint(tmp_path, captioned, format
     scores = evaluate(stored / "export", "val", overrides=overrides)
     assert scores["left_out_images"] and not {f"{number}.png" for number in captioned} & set(splits["train"])
     assert "export has no record" in " ".join(scores["notes"])
+
+
+def test_an_older_run_is_scored_on_its_own_val_after_its_pictures_move(tmp_path, captioned):
+    stored = shutil.copytree(STORED / "v2", tmp_path / "stored")
+    data = shutil.copytree(stored / "data", tmp_path / "moved/sub").parent
+    header, *rows = (data / "sub/captions.csv").read_text().splitlines()
+    (data / "sub/captions.csv").unlink()
+    (data / "captions.csv").write_text("\n".join([header, *(f"sub/{row}" for row in rows)]))
+    scores = evaluate(stored / "tuned", overrides={"data.path": data})
+    assert captioned == {4, 11, 19} and scores["left_out_images"] == 0

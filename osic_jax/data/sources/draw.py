@@ -79,7 +79,7 @@ def _draw(
         order = order[:-1]  # Something must be left to train on.
     targets = {split: min(max(round(total * share), split == "val"), MOST_DRAWN) for split, share in shares.items()}
     lacking = {split: target - sizes[split] for split, target in targets.items()}
-    drawn = {}
+    drawn: dict[int | str, str] = {}
     for group in order:
         split = next((split for split, count in lacking.items() if count > 0), None)
         if split is None:
