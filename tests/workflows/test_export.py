@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -26,7 +27,10 @@ def hub(tmp_path, monkeypatch):
     """A folder in the hub's place: <owner>/<name>/<revision>/<file>."""
 
     def download(name, file, revision=None):
-        return (tmp_path / "hub" / name / (revision or "main") / file).parent.resolve(strict=True) / file
+        path = (tmp_path / "hub" / name / (revision or "main")).resolve(strict=True) / file
+        if not path.exists():
+            raise huggingface_hub.errors.RemoteEntryNotFoundError(file, response=mock.Mock(headers={}))
+        return path
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args, **kwargs: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
