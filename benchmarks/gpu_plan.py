@@ -43,13 +43,13 @@ def cpu_seconds() -> float:
 def trace(case: str, overrides: dict[str, str], layout: Layout, memory: float) -> tuple[Any, dict[str, Any]]:
     rig = Rig("coco_scst" if case == "scst" else "coco_xe", overrides, layout=layout, memory=memory)
     if case != "beam":
-        plan = rig.learner.plan
+        plan = rig.trainer.plan
         picked = {
             "remat": plan.remat,
             "micro_batches": plan.micro_batches,
             "estimate_gb": round(plan.estimate / 1e9, 1),
         }
-        return rig.traced(), {"precision": rig.learner.compute.dtype, **picked}
+        return rig.traced(), {"precision": rig.trainer.compute.dtype, **picked}
     compute = inference_compute(rig.config, layout.device)
     blueprint, inputs = rig.recipe.blueprint(compute), rig.inputs.load(range(rig.config.decode.batch_size))
     search = make_search(blueprint.bind, SearchOptions.of(rig.recipe), layout.whole)

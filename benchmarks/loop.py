@@ -40,16 +40,21 @@ def measure() -> int:
     import jax.monitoring
 
     from osic_jax.runs.checkpoints import Checkpoints
-    from osic_jax.training.objectives import Objective
-    from osic_jax.training.phase import Phase
+    from osic_jax.training.loop import Loop
 
     def note(event: str, duration: float, **details: Any) -> None:
         if event.endswith("backend_compile_duration"):
             compiled.append((details.get("fun_name", ""), duration))
 
     jax.monitoring.register_event_duration_secs_listener(note)
-    timed(Objective, "__call__", "steps")
-    timed(Phase, "validate", "validation")
+    load_trainer = Loop.load_trainer
+
+    def load_timed_trainer(loop: Loop) -> None:
+        load_trainer(loop)
+        timed(loop.trainer, "step", "steps")
+
+    Loop.load_trainer = load_timed_trainer
+    timed(Loop, "validate", "validation")
     timed(Checkpoints, "save", "checkpoints")
     status = main([*sys.argv[1:], "--config.train.report=False"])
     if first_step:

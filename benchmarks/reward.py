@@ -17,8 +17,8 @@ from workload import SAMPLES, Words, generate, resident_peak
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
+from osic_jax.data.text import tokenize
 from osic_jax.metrics.cider import CiderD
-from osic_jax.text.scoring import tokenize
 
 WIDTH = 20
 

@@ -1,4 +1,4 @@
-"""The training loop's own `Learner` for a bundled config, on generated data and random weights."""
+"""The training loop's own `Trainer` for a bundled config, on generated data and random weights."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,13 @@ from osic_jax.config import load_config, resolve
 from osic_jax.data.pipeline import Batch
 from osic_jax.devices import Layout
 from osic_jax.model.backbone import BackboneConfig
-from osic_jax.model.parameters import split_backbone
+from osic_jax.model.paths import HEAD
+from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import END
-from osic_jax.training.learner import Learner
-from osic_jax.training.optimiser import TrainState
 from osic_jax.training.schedule import Schedule
+from osic_jax.training.state import TrainState
+from osic_jax.training.trainer import Trainer
 
 
 def recipe_of(name: str, overrides: Mapping[str, Any] | None = None, backbone: BackboneConfig | None = None) -> Recipe:
@@ -46,27 +47,34 @@ class Rig:
         layout: Layout | None = None,
         memory: float | None = None,
     ) -> None:
-        self.recipe, self.layout = recipe_of(name, overrides, backbone), layout or Layout()
-        self.config, self.inputs = self.recipe.config, _Generated(self.recipe)
+        self.recipe = recipe_of(name, overrides, backbone)
+        self.layout = layout or Layout()
+        self.config = self.recipe.config
+        self.inputs = _Generated(self.recipe)
         self.schedule = Schedule.of(self.config, workload.COCO_IMAGES)
-        references = [list(map(" ".join, image)) for image in workload.generate(2000)]
-        frozen, memory = self.config.model.backbone.frozen, memory or self.layout.memory()
-        self.learner = Learner(self.recipe, references, self.schedule, self.layout, frozen, memory)
-        self.step, self.batches = self.learner.objective, self.learner.batches(self.inputs)
+        self.references = [list(map(" ".join, image)) for image in workload.generate(2000)]
+        self.trainer = Trainer(self.recipe, self.references, self.schedule, self.layout, memory or self.layout.memory())
+        self.batches = self.trainer.batches(self.inputs)
 
     def params(self, may_end: bool = False) -> dict[str, np.ndarray]:
         """Unless captions `may_end`, each runs to `data.max_words`."""
-        rng, params, shapes = np.random.default_rng(0), {}, self.learner.blueprint.shapes
-        for name, array in (split_backbone(shapes)[1] if self.learner.frozen else shapes).items():
-            params[name] = 0.02 * rng.standard_normal(array.shape, np.float32) + np.float32(name.endswith(".scale"))
+        rng = np.random.default_rng(0)
+        shapes = self.trainer.blueprint.shapes
+        params = {
+            path: 0.02 * rng.standard_normal(like.shape, np.float32) + np.float32(path.endswith(".scale"))
+            for path, like in (HEAD.select(shapes) if self.trainer.backbone_is_frozen else shapes).items()
+        }
         params["decoder.word_bias"][END] = 0 if may_end else -1e4
         return params
 
     def state(self, may_end: bool = False) -> TrainState:
-        return self.layout.put_state(self.learner.start(self.params(may_end), {}))
+        return self.layout.put_state(self.trainer.first_state(Checkpoint(0, self.params(may_end), {}, {})))
 
     def batch(self, number: int = 0) -> Batch:
-        return self.learner.put(self.batches(number), {})
+        return self.trainer.put(self.batches(number), {})
+
+    def step(self, state: TrainState, batch: Batch) -> TrainState:
+        return self.trainer.step(state, {}, batch)
 
     def abstract(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.layout.whole), tree)
@@ -75,6 +83,4 @@ class Rig:
         """The step for that batch, with nothing allocated."""
         batch = self.batches(number)
         batch = batch._replace(images=np.int32(batch.images))
-        return self.step.step.trace(
-            *self.abstract((self.learner.abstract_state, batch, getattr(self.step, "reward", None)))
-        )
+        return self.trainer.step.trace(*self.abstract((self.trainer.abstract_state, {}, batch)))

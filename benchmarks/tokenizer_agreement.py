@@ -8,8 +8,8 @@ import time
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
+from osic_jax.data.text import tokenize
 from osic_jax.metrics.official import ptb_tokenize
-from osic_jax.text.scoring import tokenize
 
 
 def main() -> None:

@@ -17,5 +17,5 @@ def get_config() -> ConfigDict:
     config.train.precision = "bfloat16"
     config.train.warmup_steps = 2500
     config.train.frozen_epochs = 12
-    config.train.backbone_rate_scale = 0.25  # It thaws after the decay, at 1e-5.
+    config.train.backbone_rate_scale = 0.25  # It is unfrozen after the decay, at 1e-5.
     return config

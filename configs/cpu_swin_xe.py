@@ -21,6 +21,6 @@ def get_config() -> ConfigDict:
     config.train.batch_size = 32
     config.train.optimiser = "muon"
     config.train.learning_rate = 1e-2
-    config.train.backbone_rate_scale = 0.1  # It thaws late in the cosine, at 6e-5.
+    config.train.backbone_rate_scale = 0.1  # It is unfrozen late in the cosine, at 6e-5.
     config.decode.length_penalty = 1.0
     return config

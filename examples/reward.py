@@ -1,4 +1,4 @@
-"""A reward for self-critical training: CIDEr-D, less a fine for each pair of words that a caption repeats.
+"""A reward for self-critical training: CIDEr-D, less a penalty for each pair of words that a caption repeats.
 
 osic --config cpu_scst --config.scst.reward=examples.reward:without_repeats --config.scst.options.fine=0.5
 """

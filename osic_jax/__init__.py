@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from osic_jax.backbones import BackboneFamily
     from osic_jax.backbones.dinov2.model import Dinov2, Dinov2Config
     from osic_jax.backbones.swin.model import Swin, SwinConfig
+    from osic_jax.captioner import Captioner
     from osic_jax.config import load_config
     from osic_jax.data.records import Example, ImageSource
     from osic_jax.errors import OsicError
-    from osic_jax.inference.captioner import Captioner
+    from osic_jax.inference.search import Sampling
     from osic_jax.metrics.cider import CiderD
     from osic_jax.metrics.extra import ExtraMetrics
     from osic_jax.model.ddr import DDR
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `osic --help` and loader workers don't wait for JAX.
 _HOMES = {
-    "inference.captioner": ["Captioner"],
+    "captioner": ["Captioner"],
+    "inference.search": ["Sampling"],
     "backbones": ["BackboneFamily"],
     "data.records": ["Example", "ImageSource"],
     "config": ["load_config"],
@@ -43,8 +45,8 @@ _HOMES = {
 }
 __all__ = [
     "DDR", "DMSE", "OSIC", "BackboneFamily", "Captioner", "CiderD", "Decoder", "Dinov2", "Dinov2Config",
-    "Example", "ExtraMetrics", "ImageSource", "OSICConfig", "OsicError", "Swin", "SwinConfig", "evaluate",
-    "load_config", "train",
+    "Example", "ExtraMetrics", "ImageSource", "OSICConfig", "OsicError", "Sampling", "Swin", "SwinConfig",
+    "evaluate", "load_config", "train",
 ]  # fmt: skip
 
 

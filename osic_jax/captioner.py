@@ -1,5 +1,205 @@
-"""Names at the path that the first release gave them."""
+"""Captions pictures with a trained model. Imports nothing that only training or scoring needs."""
 
-from osic_jax.inference.captioner import Captioner, Description
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, BinaryIO
 
-__all__ = ["Captioner", "Description"]
+import jax
+import numpy as np
+from jaxtyping import Float, UInt8
+from PIL import Image
+
+from osic_jax.console import progress, warn
+from osic_jax.data.images import find_images, load_at_sizes
+from osic_jax.decoding.beam import Guide
+from osic_jax.decoding.policy import BANNED, Decoded
+from osic_jax.devices import explaining_out_of_memory
+from osic_jax.errors import OsicError
+from osic_jax.inference.ensemble import Ensemble, Member
+from osic_jax.inference.guidance import Guidance, Prefix, Word
+from osic_jax.inference.search import (
+    Sampling,
+    SearchOptions,
+    inference_compute,
+    make_guided_sampler,
+    make_guided_search,
+)
+from osic_jax.model.layers import Compute
+from osic_jax.runs.members import open_members
+from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.trained import ModelName
+
+Picture = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a `Captioner` made of one picture."""
+
+    image: Picture
+    captions: list[str] = field(
+        default_factory=list
+    )  # Best first, unless they were sampled. Empty if there is an `error`.
+    log_probs: list[float] = field(default_factory=list)
+    error: str | None = None  # Why the picture can't be read.
+    words: list[Word] = field(default_factory=list)  # Of the best caption, each with its probability.
+
+    @property
+    def log_prob(self) -> float | None:
+        """Of the best caption: its words, and that it ends there."""
+        return self.log_probs[0] if self.log_probs else None
+
+
+def _is_one(images: Any) -> bool:
+    if isinstance(images, str | os.PathLike):
+        return not os.path.isdir(images)
+    if hasattr(images, "ndim"):
+        return images.ndim != 4
+    return not isinstance(images, Iterable) or isinstance(images, bytes | bytearray) or hasattr(images, "read")
+
+
+def _pictures(images: Picture | Iterable[Picture]) -> Iterator[Any]:
+    several: Any = [images] if _is_one(images) or isinstance(images, str | os.PathLike) else images
+    for image in several:
+        is_folder = isinstance(image, str | os.PathLike) and os.path.isdir(image)
+        yield from find_images([image]) if is_folder else [image]
+
+
+class Captioner:
+    """Make one with `Captioner.load`. Several threads may share it.
+
+    It takes paths, folders, bytes, open binary files, PIL images and arrays, alone or in any iterable.
+    """
+
+    def __init__(self, recipe: Recipe, params: dict[str, Any], others: Sequence[Member] = ()) -> None:
+        self._recipe, self._guidance = recipe, Guidance(recipe)
+        self._ensemble = Ensemble([(recipe, params), *others])
+        self._ensemble.params = jax.device_put(self._ensemble.params)
+        backbones = [group[0].backbone for group in self._ensemble.recipes]
+        self._sizes = [(backbone.image_size, backbone.resize_filter) for backbone in backbones]
+        self._compute = inference_compute(recipe.config, jax.devices()[0])
+        self._searches: dict[tuple[Compute, SearchOptions, bool], Any] = {}
+        self._lock = threading.RLock()  # One search fills the device, so threads lose nothing by waiting.
+
+    @classmethod
+    def load(
+        cls,
+        model: ModelName | Sequence[ModelName] | None = None,
+        *,
+        checkpoint: str | int = "best",
+        beam_size: int | None = None,
+        backbone: str | os.PathLike[str] | None = None,
+        trust_code: bool = False,
+    ) -> "Captioner":
+        """`model` is a run's folder, an export's folder or hub id, or a shipped name; None is flickr8k-dinov2.
+
+        A list of them is an ensemble, which decodes with the first one's settings. `checkpoint` chooses within a
+        run. `backbone` is a folder to read in place of the hub, for an export that names its backbone.
+        `trust_code` lets the model import the components that it names.
+        """
+        first, *others = open_members(model, checkpoint, trust=trust_code, backbone=backbone)
+        recipe = replace(first.recipe, config=first.recipe.config.with_beam(beam_size))
+        return cls(recipe, first.params, [(other.recipe, other.params) for other in others])
+
+    def __call__(
+        self,
+        images: Picture | Iterable[Picture],
+        *,
+        prefix: str = "",
+        no_repeat: int = 0,
+        sampling: Sampling | None = None,
+    ) -> Any:
+        """A caption for one picture, or a list for several. Raises OsicError for one that can't be read."""
+        captions, is_one = [], _is_one(images)
+        hidden = is_one or threading.current_thread() is not threading.main_thread()
+        with progress("Captioning", None, hidden=hidden) as advance:
+            for description in self.describe(images, prefix=prefix, no_repeat=no_repeat, sampling=sampling):
+                if description.error:
+                    raise OsicError(description.error)
+                captions.append(description.captions[0])
+                advance()
+        return captions[0] if is_one else captions
+
+    def describe(
+        self,
+        images: Picture | Iterable[Picture],
+        n_best: int = 1,
+        *,
+        prefix: str = "",
+        no_repeat: int = 0,
+        sampling: Sampling | None = None,
+    ) -> Iterator[Description]:
+        """Yields for each picture in turn, readable or not, and holds one batch at a time.
+
+        The beam widens to `n_best` if it is narrower. Every caption starts with `prefix`, and no run of
+        `no_repeat` words comes twice in it. With `sampling`, the captions are `n_best` independent draws.
+        """
+        if n_best < 1:
+            raise OsicError(f"The number of captions to give must be 1 or more, not {n_best}.")
+        rows = n_best if sampling else max(n_best, self._recipe.config.decode.beam_size)
+        options = SearchOptions.of(replace(self._recipe, config=self._recipe.config.with_beam(rows)))
+        start = self._guidance.prefix(prefix)
+        with self._lock:
+            guide = self._guidance.guide(start, no_repeat)
+        return self._describe(_pictures(images), n_best, options, start, guide, sampling)
+
+    def _describe(
+        self,
+        pictures: Iterator[Picture],
+        n_best: int,
+        options: SearchOptions,
+        prefix: Prefix,
+        guide: Guide | None,
+        sampling: Sampling | None,
+    ) -> Iterator[Description]:
+        counter = itertools.count()
+        size = 0
+        with ThreadPoolExecutor() as pool, explaining_out_of_memory("Try a narrower beam."):
+            while batch := list(itertools.islice(pictures, self._recipe.config.decode.batch_size)):
+                loaded = list(pool.map(self._load, batch))
+                rows: Iterator[Any] = iter(())
+                numbered = zip(loaded, counter, strict=False)
+                if readable := [(item, number) for item, number in numbered if isinstance(item, list)]:
+                    # Padded to a size already compiled, or else to a power of two.
+                    size = max(size, 1 << (len(readable) - 1).bit_length())
+                    pixels, numbers = zip(*readable, *readable[-1:] * (size - len(readable)), strict=True)
+                    by_backbone = list(map(np.stack, zip(*pixels, strict=True)))
+                    draws = (np.array(numbers), *astuple(sampling)) if sampling else ()
+                    decoded, gains = self._search(options, by_backbone, guide, draws)
+                    rows = zip(*decoded, gains, strict=True)
+                for image, item in zip(batch, loaded, strict=True):
+                    if isinstance(item, OsicError):
+                        yield Description(image, error=str(item))
+                        continue
+                    tokens, log_probs, gains = (beams[:n_best] for beams in next(rows))
+                    real = np.flatnonzero(log_probs > BANNED / 2)  # A tiny vocabulary may not fill the beam.
+                    read = [self._guidance.read(prefix, tokens[row], gains[row]) for row in real]
+                    yield Description(image, [text for text, _ in read], log_probs[real].tolist(), words=read[0][1])
+
+    def _load(self, image: Picture) -> list[UInt8[np.ndarray, "S S 3"]] | OsicError:
+        try:
+            return load_at_sizes(image, self._sizes)
+        except OsicError as error:
+            return error
+
+    def _search(
+        self, options: SearchOptions, pixels: list[UInt8[np.ndarray, "B S S 3"]], guide: Guide | None, draws: tuple
+    ) -> tuple[Decoded, Float[np.ndarray, "B N L"]]:
+        """`draws` are the sampler's further arguments. Without any, this is beam search."""
+        with self._lock:
+            key = (self._compute, options, bool(draws))
+            if key not in self._searches:
+                make = make_guided_sampler if draws else make_guided_search
+                self._searches[key] = make(self._ensemble.binder(self._compute), options)
+            decoded, gains = jax.device_get(self._searches[key](self._ensemble.params, pixels, guide, *draws))
+            if np.isfinite(decoded.log_probs[:, 0]).all():
+                return decoded, gains
+            if self._compute == Compute():
+                raise OsicError("The model gives no finite scores, so its training must have diverged.")
+            warn(f"The model overflows {self._compute.dtype}, so it runs in float32.")
+            self._compute = Compute()
+            return self._search(options, pixels, guide, draws)

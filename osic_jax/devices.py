@@ -147,10 +147,10 @@ class Layout:
             return jax.device_put(tree, self.along(axis))
         return jax.tree.map(lambda array: jax.make_array_from_process_local_data(self.along(axis), array), tree)
 
-    def own_share(self, array: Any, axis: int) -> np.ndarray:
-        """This host's rows of an array that is sharded along `axis`."""
-        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[axis].start or 0)
-        return np.concatenate([np.asarray(shard.data) for shard in shards], axis)
+    def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Within a compiled program, calls `function` on each device's own rows of its arguments."""
+        rows = PartitionSpec("data")
+        return jax.shard_map(function, mesh=self._mesh, in_specs=rows, out_specs=rows, check_vma=False)
 
     def memory(self) -> float:
         """The bytes that a job may use on the smallest device. Every host must call this at the same point."""

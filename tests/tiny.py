@@ -1,5 +1,6 @@
 """The smallest model that the tests can train, and ways to run and read it."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -37,6 +38,19 @@ def lines_of(workdir):
     """The log, less what depends on the clock."""
     lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     return [{k: v for k, v in line.items() if k not in ("time", "images_per_second")} for line in lines]
+
+
+def around_steps(set_attribute, call):
+    """Has every training step go through `call(step, state, frozen, batch)`."""
+    from osic_jax.training.trainer import Trainer
+
+    make = Trainer.__init__
+
+    def wrapping(trainer, *args):
+        make(trainer, *args)
+        trainer.step = functools.partial(call, trainer.step)
+
+    set_attribute(Trainer, "__init__", wrapping)
 
 
 def dinov2_tensors(width=8, depth=4, seed=0):

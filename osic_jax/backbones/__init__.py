@@ -8,11 +8,11 @@ from typing import Any
 from osic_jax.backbones.clip.weights import CLIP
 from osic_jax.backbones.dinov2.weights import DINOV2
 from osic_jax.backbones.family import BackboneFamily, config_from
-from osic_jax.backbones.guest import GuestConfig, starting_guest, stored_guest
 from osic_jax.backbones.locate import PretrainedFiles, locate_pretrained, locate_settings
 from osic_jax.backbones.pretrained import Weights, read_config, read_weights
 from osic_jax.backbones.siglip.weights import SIGLIP
 from osic_jax.backbones.swin.weights import SWIN
+from osic_jax.backbones.user_backbone import UserBackboneConfig, starting_user_backbone, stored_user_backbone
 from osic_jax.backbones.vit.tower import with_grid
 from osic_jax.backbones.vit.weights import VIT
 from osic_jax.config import BackboneOptions, is_code
@@ -26,7 +26,7 @@ __all__ = [
 
 # Runs store the first name that has their config's class, so names and their order must stay.
 FAMILIES = {"swin": SWIN, "dinov2": DINOV2, "vit": VIT, "siglip": SIGLIP, "clip": CLIP}
-_GUEST = "component"
+_USERS_FAMILY = "component"
 _OFFER = (
     "These load: Swin (version 1) as timm or transformers saves it, and DINOv2 (without registers or SwiGLU), SigLIP, "
     "CLIP and ViT as transformers does. For another, write a family and name it as model.backbone.name=module:object."
@@ -38,7 +38,7 @@ def starting_backbone(options: BackboneOptions) -> tuple[BackboneConfig, Weights
     if is_code(options.name):
         if options.grid:
             raise OsicError("model.backbone.grid is for the built-in ViTs. Your own takes model.backbone.options.")
-        return starting_guest(options)
+        return starting_user_backbone(options)
     if options.pretrained:
         return load_pretrained(options.name, options.image_size, options.grid)
     return with_grid(architecture_named(options.name, options.image_size), options.grid), {}
@@ -69,8 +69,8 @@ def convert_pretrained(name: str, files: PretrainedFiles, image_size: int = 0) -
 
 
 def backbone_to_json(config: Any) -> dict[str, Any]:
-    if isinstance(config, GuestConfig):
-        return {"family": _GUEST, "fields": json.loads(config.fields), "resize_filter": config.resize_filter}
+    if isinstance(config, UserBackboneConfig):
+        return {"family": _USERS_FAMILY, "fields": json.loads(config.fields), "resize_filter": config.resize_filter}
     name = next(name for name, family in FAMILIES.items() if isinstance(config, family.config))
     return {"family": name, **dataclasses.asdict(config)}
 
@@ -79,8 +79,8 @@ def backbone_from_json(stored: Mapping[str, Any], options: BackboneOptions) -> B
     """Only `options` can name code to import. Whoever calls this must have the user's consent to that."""
     fields = dict(stored)
     name = str(fields.pop("family"))
-    if name == _GUEST and is_code(options.name):
-        return stored_guest(fields["fields"], options, fields.get("resize_filter", "bicubic"))
+    if name == _USERS_FAMILY and is_code(options.name):
+        return stored_user_backbone(fields["fields"], options, fields.get("resize_filter", "bicubic"))
     if name not in FAMILIES:
         raise OsicError(f"The stored backbone is of an unknown family, {name!r:.80}. It may need a newer osic-jax.")
     return config_from(FAMILIES[name].config, fields)

@@ -20,7 +20,6 @@ from osic_jax.backbones.settings import (
 )
 from osic_jax.backbones.tensors import Tensors
 from osic_jax.errors import OsicError
-from osic_jax.memo import remembered_shapes
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
 
@@ -72,9 +71,5 @@ def read_weights(name: str, files: Sequence[Path], family: BackboneFamily, confi
             config = family.convert(config, tensors) or config
         except safetensors.SafetensorError as error:
             raise OsicError(f"The weights in {name} are unreadable ({error}). Download them again.") from error
-
-    def shapes() -> dict[str, Any]:
-        return Blueprint(lambda rngs: config.build(Compute(), rngs)).shapes
-
-    is_ours = type(config).__module__.startswith("osic_jax.")
-    return config, tensors.finish(remembered_shapes(config if is_ours else None, shapes))
+    shapes = Blueprint(lambda rngs: config.build(Compute(), rngs)).shapes
+    return config, tensors.finish({path: like.shape for path, like in shapes.items()})

@@ -13,7 +13,7 @@ from osic_jax.cli.process import prepare_for_jax, starting_up
 from osic_jax.errors import OsicError
 
 if TYPE_CHECKING:
-    from osic_jax.inference.captioner import Description
+    from osic_jax.captioner import Description
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--n-best", type=int, metavar="N", help="give N captions an image, with log-probabilities")
     parser.add_argument("--prefix", default="", metavar="TEXT", help="start every caption with this text")
     parser.add_argument("--no-repeat", type=int, default=0, metavar="N", help="no run of N words may come twice")
+    parser.add_argument("--sample", action="store_true", help="draw each caption at random from the model")
+    parser.add_argument("--temperature", type=float, metavar="T", help="with --sample, divides the logits (default: 1)")
+    parser.add_argument("--top-p", type=float, metavar="P", help="with --sample, the probability to keep (default: 1)")
+    parser.add_argument("--seed", type=int, metavar="N", help="with --sample, another one draws others (default: 0)")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one JSON list, with each word's probability")
     output.add_argument("--coco", action="store_true", help="print a results file in COCO's format")
@@ -57,14 +61,25 @@ def _check(args: argparse.Namespace) -> None:
         raise OsicError("--n-best must be 1 or more, and can't go with --coco, which has one caption an image.")
     if args.no_repeat < 0:
         raise OsicError(f"--no-repeat must be 1 or more, or 0 to allow repeats, not {args.no_repeat}.")
+    if _sampling_options(args) and not args.sample:
+        raise OsicError("--temperature, --top-p and --seed need --sample. Without it, captions come from beam search.")
+    if args.sample and args.beam_size is not None:
+        raise OsicError("--beam-size has no effect with --sample. --n-best gives several samples.")
+
+
+def _sampling_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = {"temperature": args.temperature, "top_p": args.top_p, "seed": args.seed}
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Description"]:
     """Returns once the first batch is captioned."""
     with starting_up():
         prepare_for_jax()
-        from osic_jax.inference.captioner import Captioner
+        from osic_jax.captioner import Captioner
+        from osic_jax.inference.search import Sampling
 
+        sampling = Sampling(**_sampling_options(args)) if args.sample else None
         captioner = Captioner.load(
             args.model,
             checkpoint=args.checkpoint,
@@ -72,7 +87,9 @@ def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Descript
             backbone=args.backbone,
             trust_code=args.trust_code,
         )
-        described = captioner.describe(paths, args.n_best or 1, prefix=args.prefix, no_repeat=args.no_repeat)
+        described = captioner.describe(
+            paths, args.n_best or 1, prefix=args.prefix, no_repeat=args.no_repeat, sampling=sampling
+        )
         return itertools.chain([next(described)], described)
 
 

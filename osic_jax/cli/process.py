@@ -7,11 +7,11 @@ import gc
 import importlib.util
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from osic_jax.files import cache_dir
-from osic_jax.memo import remembering
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 # What imports and tracing make lasts until exit, and by default the collector would visit it again and again.
@@ -40,30 +40,27 @@ def _keep_compiled_programs() -> None:
         if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+            _expect_damaged_programs()
             # XLA's own files there would not be mended as JAX's are.
             jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 @functools.cache
-def _replace_damaged_programs() -> None:
-    """JAX writes a cache entry in place and never overwrites one, so a kill or a full disk spoils it for good.
+def _expect_damaged_programs() -> None:
+    """A kill or a full disk can spoil an entry of JAX's cache. JAX then compiles anew, and warns at every start.
 
-    It has no public hook for this; pyproject.toml bounds its version.
+    It never overwrites the entry, nor says which one it was, so that warning empties our own cache instead.
     """
-    from etils import epath
-    from jax._src import compilation_cache, config
+    show = warnings.showwarning
 
-    read = compilation_cache.get_executable_and_time
+    def show_or_clear(message: Warning | str, *details: Any) -> None:
+        if not str(message).startswith("Error reading persistent compilation cache entry"):
+            return show(message, *details)
+        for entry in (cache_dir() / "compiled").glob("*-cache"):
+            with contextlib.suppress(OSError):
+                entry.unlink()
 
-    def read_or_remove(key: str, *arguments: Any, **options: Any) -> Any:
-        try:
-            return read(key, *arguments, **options)
-        except Exception:
-            epath.Path(config.compilation_cache_dir.value or "", f"{key}-cache").unlink(missing_ok=True)
-            return None, None  # A miss.
-
-    # Without these two JAX compresses with zlib, which has a checksum. Its zstd frames have none.
-    vars(compilation_cache).update(get_executable_and_time=read_or_remove, zstd=None, zstandard=None)
+    warnings.showwarning = show_or_clear  # type: ignore[assignment]
 
 
 @contextlib.contextmanager
@@ -72,8 +69,7 @@ def starting_up() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        with remembering(cache_dir() / "traced"):
-            yield
+        yield
     finally:
         gc.freeze()  # Which spares the collections at exit too.
         gc.set_threshold(*thresholds)
@@ -82,4 +78,3 @@ def starting_up() -> Iterator[None]:
 def prepare_for_jax() -> None:
     reuse_freed_memory()
     _keep_compiled_programs()
-    _replace_damaged_programs()

@@ -28,6 +28,7 @@ def between(low: float, high: float = LARGEST) -> Range:
     return Range(f"from {low} to {high:,}", lambda value: low <= value <= high)
 
 
+OPTIONAL_CODE = Range("empty, or module:object", lambda value: not value or is_code(value))
 POSITIVE = Range("above 0", lambda value: 0 < value < math.inf)
 SHARE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 SEED = between(0, 2**31 - 1)

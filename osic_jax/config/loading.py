@@ -42,8 +42,8 @@ def call_in_file(path: Path, function: str) -> Any:
         return runpy.run_path(str(path)).get(function, lambda: None)()
 
 
-class _Noting(ConfigDict):
-    """Notes the keys that are assigned, since a default that was asked for differs from one that was left."""
+class _RecordingConfigDict(ConfigDict):
+    """Records the keys that are assigned, since a default that was asked for differs from one that was left."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         object.__setattr__(self, "_assigned", set())
@@ -58,32 +58,43 @@ class _Noting(ConfigDict):
         super().__setstate__(state)
         object.__setattr__(self, "_assigned", set(state["_assigned"]))
 
+    def copy_and_resolve_references(self, visit_map: Any = None) -> ConfigDict:
+        copied = super().copy_and_resolve_references(visit_map)
+        object.__setattr__(copied, "_assigned", set(self._assigned))
+        return copied
 
-def _noting(tree: Mapping[str, Any]) -> ConfigDict:
-    return _Noting({name: _noting(value) if isinstance(value, dict) else value for name, value in tree.items()})
+
+def _recording(tree: Mapping[str, Any]) -> ConfigDict:
+    return _RecordingConfigDict(
+        {name: _recording(value) if isinstance(value, dict) else value for name, value in tree.items()}
+    )
 
 
 def _assigned(config: ConfigDict, prefix: str = "") -> set[str]:
+    """The keys that were assigned after `load_config`. In a plain ConfigDict, that is all of them."""
     found = set()
     for name, value in config.items():
         if isinstance(value, ConfigDict):
             found |= _assigned(value, f"{prefix}{name}.")
-        elif not isinstance(config, _Noting) or name in config._assigned:
+        elif not isinstance(config, _RecordingConfigDict) or name in config._assigned:
             found.add(prefix + name)
     return found
 
 
 def resolve(config: ConfigDict, overrides: Mapping[str, Any]) -> Config:
-    values, overrides, assigned = parse(flatten(config)), parse(overrides), _assigned(config)
-    if len(assigned) > len(KEYS) / 2:  # A copy assigns every key, which says nothing of what was meant.
+    """A key is explicit if it is overridden, assigned, or not at its default."""
+    values = parse(flatten(config))
+    overrides = parse(overrides)
+    assigned = _assigned(config)
+    if assigned >= KEYS.keys():  # A plain copy of a whole config, which has lost the record.
         assigned = set()
-    return Config.of(values | overrides, given={*assigned, *changed(values), *overrides}, overridden=set(overrides))
+    return Config.of(values | overrides, explicit={*assigned, *changed(values), *overrides}, overridden=set(overrides))
 
 
 def load_config(name: str | os.PathLike[str] | None = None) -> ConfigDict:
     """The config in a file, the bundled one of that name, or with no name the defaults."""
     if name is None:
-        config = _noting(nest(defaults() | {section: {} for section in OPTIONS})).lock()
+        config = _recording(nest(defaults() | {section: {} for section in OPTIONS})).lock()
         for section in OPTIONS:
             config[section].unlock()
         return config

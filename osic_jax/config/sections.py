@@ -1,11 +1,32 @@
 """Every config key, as a field of a frozen section. The defaults are the paper's XE recipe."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from osic_jax.config.components import Options
-from osic_jax.config.keys import POSITIVE, RISING, SEED, SHARE, Role, between, built_in_or_code, key, one_of
+from osic_jax.config.keys import (
+    OPTIONAL_CODE,
+    POSITIVE,
+    RISING,
+    SEED,
+    SHARE,
+    Role,
+    between,
+    built_in_or_code,
+    key,
+    one_of,
+)
 
 SHAPE, TEXT, FREE = Role.SHAPE, Role.TEXT, Role.FREE
+
+
+class Stage(NamedTuple):
+    """What the config has to know of an objective."""
+
+    continues: bool  # It goes on from a trained model, whose tokens, data and decoding it keeps.
+
+
+STAGES = {"xe": Stage(continues=False), "scst": Stage(continues=True)}
 
 
 # fmt: off
@@ -48,6 +69,12 @@ class BackboneOptions:
 
 
 @dataclass(frozen=True)
+class EmbeddingOptions:
+    name: str = key("dmse", "What turns the sights into tokens", built_in_or_code("dmse", "pixel_shuffle"), SHAPE)
+    options: Options = key((), "For an embedding of your own. `pixel_shuffle` takes `factor`, which is 2", role=SHAPE)
+
+
+@dataclass(frozen=True)
 class DMSEOptions:
     enabled: bool = key(True, "False uses the last sight alone", role=SHAPE)
     merge: str = key("patch", "How sights reach one grid; `pool` keeps a Swin's cache small", one_of("patch", "pool"), SHAPE)
@@ -63,7 +90,9 @@ class DDROptions:
 
 @dataclass(frozen=True)
 class DecoderOptions:
-    layers: int = key(3, "Decoder depth", between(1, 128), SHAPE)
+    name: str = key("transformer", "What writes the caption", built_in_or_code("transformer"), SHAPE)
+    options: Options = key((), "For a decoder of your own", role=SHAPE)
+    layers: int = key(3, "The Transformer's depth", between(1, 128), SHAPE)
 
 
 @dataclass(frozen=True)
@@ -73,6 +102,7 @@ class ModelOptions:
     heads: int = key(8, "Attention heads in DDR and the decoder", between(1), SHAPE)
     hidden: int = key(2048, "Width of their feed-forward blocks", between(1, 262_144), SHAPE)
     dropout: float = key(0.1, "Dropout in the cross-entropy stage", SHARE)
+    embedding: EmbeddingOptions = EmbeddingOptions()
     dmse: DMSEOptions = DMSEOptions()
     ddr: DDROptions = DDROptions()
     decoder: DecoderOptions = DecoderOptions()
@@ -80,12 +110,12 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class TrainOptions:
-    objective: str = key("xe", "Cross-entropy, or self-critical training", one_of("xe", "scst"))
+    objective: str = key("xe", "Cross-entropy, or self-critical training", one_of(*STAGES))
     init_from: str = key("", "A run, export, shipped name or hub id: the model to start from")
     epochs: int = key(15, "Passes over the training images; a resume may raise it, unless that lifts the learning rate", between(1), FREE)
     max_steps: int = key(0, "End here, as a finished run; 0 is no limit", between(0), FREE)
     patience: int = key(0, "End after this many validations in a row that are no better; 0 never does", between(0), FREE)
-    batch_size: int = key(8, "Images an update, over all devices, each with all its captions", between(1))
+    batch_size: int = key(8, "Images in a batch, over all devices, each with all its captions", between(1))
     optimiser: str = key("adam", "With `muon`, the head's linear layers use Muon and the rest Adam", one_of("adam", "muon"))
     learning_rate: float = key(4e-4, "The peak rate", POSITIVE)
     warmup_steps: int = key(0, "Length of the linear warm-up; 0 defers to `train.warmup_epochs`", between(0))
@@ -97,11 +127,16 @@ class TrainOptions:
     clip_norm: float = key(1.0, "Limit of the gradient's global norm; 0 is none", between(0))
     backbone_rate_scale: float = key(0.025, "The backbone's share of the learning rate", POSITIVE)
     frozen_epochs: int = key(0, "Keep the backbone frozen for this many epochs first", between(0))
+    trainable: str = key("", "Glob patterns of the parameters that train, with commas between; empty is all. A frozen backbone stays frozen")
     average: float = key(0.0, "Decay of a moving average of the weights, which is then what is validated and kept; 0 is none", SHARE)
-    cells: int = key(0, "In training the decoder sees so many of an image's cells, drawn anew at each step; 0 is all", between(0))
+    cells: int = key(0, "Patch dropout: training keeps so many of an image's patch tokens, drawn anew at each step; 0 is all", between(0))
     label_smoothing: float = key(0.1, "In the cross-entropy", SHARE)
     sampling_increase: float = key(0.05, "Rise of the scheduled-sampling probability; 0 turns it off", between(0, 1))
     sampling_every: int = key(3, "Epochs between those rises", between(1))
+    extra_loss: str = key("", "A further term of the loss, in either stage", OPTIONAL_CODE)
+    extra_loss_options: Options = key((), "For that term")
+    logger: str = key("", "Is handed each line of `metrics.jsonl`", OPTIONAL_CODE, FREE)
+    logger_options: Options = key((), "For that logger", role=FREE)
     validations_per_epoch: int = key(1, "Each one also saves a checkpoint", between(1), FREE)
     checkpoint_every: int = key(2000, "Steps between checkpoints", between(1), FREE)
     log_every: int = key(50, "Steps between lines of `metrics.jsonl`", between(1), FREE)
@@ -113,6 +148,14 @@ class TrainOptions:
     shard_parameters: bool = key(False, "Spread weights and optimiser state over the devices", role=FREE)
     report: bool = key(True, "Write `report.html` at the end", role=FREE)
     expects_gpu: bool = key(True, "Warn if only a CPU is found", role=FREE)
+
+    @property
+    def stage(self) -> Stage:
+        return STAGES[self.objective]
+
+    @property
+    def trainable_patterns(self) -> tuple[str, ...]:
+        return tuple(pattern.strip() for pattern in self.trainable.split(",") if pattern.strip())
 
 
 @dataclass(frozen=True)

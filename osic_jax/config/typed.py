@@ -28,14 +28,19 @@ _READING = (
 _CODE = {
     "data.options": ("data.format", "reader"),
     "model.backbone.options": ("model.backbone.name", "backbone"),
+    "model.embedding.options": ("model.embedding.name", "embedding"),
     "model.ddr.options": ("model.ddr.mode", "refiner"),
+    "model.decoder.options": ("model.decoder.name", "decoder"),
+    "train.extra_loss_options": ("train.extra_loss", "extra loss"),
+    "train.logger_options": ("train.logger", "logger"),
     "scst.options": ("scst.reward", "reward"),
 }
+_BUILT_IN_OPTIONS = {("pixel_shuffle", "model.embedding.options.factor")}
 
 
 def _filled(section: Any, tree: Mapping[str, Any]) -> Any:
     def fill(name: str, value: Any) -> Any:
-        if name == "options":
+        if name.endswith("options"):
             return tuple(sorted(value.items()))
         return _filled(getattr(section, name), value) if isinstance(value, dict) else value
 
@@ -55,13 +60,13 @@ def _absolute_in_list(path: str) -> str:
 
 @dataclass(frozen=True)
 class Config(Sections):
-    given: frozenset[str] = field(default=frozenset(), compare=False)  # Keys that the user set, even to a default.
+    explicit: frozenset[str] = field(default=frozenset(), compare=False)  # Keys that the user set, even to a default.
     overridden: frozenset[str] = field(default=frozenset(), compare=False)  # Those of them set outside a file.
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], given: Iterable[str] = (), overridden: Iterable[str] = ()) -> Self:
+    def of(cls, values: Mapping[str, Any], explicit: Iterable[str] = (), overridden: Iterable[str] = ()) -> Self:
         """A key that is left out takes its default, so a new key's default must keep the old behaviour."""
-        return _filled(cls(given=frozenset(given), overridden=frozenset(overridden)), nest(parse(values)))
+        return _filled(cls(explicit=frozenset(explicit), overridden=frozenset(overridden)), nest(parse(values)))
 
     @property
     def values(self) -> Values:
@@ -77,12 +82,12 @@ class Config(Sections):
     def asked_memory(self) -> tuple[bool | None, int | None]:
         """`remat` and `micro_batches`, each None if it is left to the run."""
         return (
-            self.train.remat if "train.remat" in self.given else None,
-            self.train.micro_batches if "train.micro_batches" in self.given else None,
+            self.train.remat if "train.remat" in self.explicit else None,
+            self.train.micro_batches if "train.micro_batches" in self.explicit else None,
         )
 
     def updated(self, values: Mapping[str, Any]) -> Self:
-        return self.of(self.values | dict(values), self.given, self.overridden)
+        return self.of(self.values | dict(values), self.explicit, self.overridden)
 
     def for_use(self, overrides: Mapping[str, Any]) -> Self:
         """With changes that leave the trained model as it is."""
@@ -120,8 +125,12 @@ class Config(Sections):
         names = {name: Path(path).name for name, path in paths.items() if os.path.isabs(str(path))}
         extra = (Path(path).name if os.path.isabs(path) else path for path in self.data.extra_paths)
         names["data.extra_train"] = ",".join(extra)
-        needed = ("model.backbone.options.", "model.ddr.options.")
-        return self.updated({k: v for k, v in names.items() if not k.startswith(needed)} | {"cluster.coordinator": ""})
+        # The model's own options are needed to build it. A logger's may name an account.
+        values = self.values | {
+            name: path for name, path in names.items() if name in KEYS or not name.startswith("model.")
+        }
+        shared = {name: value for name, value in values.items() if not name.startswith("train.logger")}
+        return self.of(shared | {"cluster.coordinator": ""})
 
     def without_data(self) -> Self:
         """For an export. What `without_paths` left of its data's folder might name an unrelated one here."""
@@ -133,7 +142,9 @@ class Config(Sections):
         return self.of(values)
 
     def check(self) -> None:
-        data, model, cluster, scst = self.data, self.model, self.cluster, self.train.objective == "scst"
+        data = self.data
+        model = self.model
+        cluster = self.cluster
         rules = [
             (data.path, "This config needs data: add --config.data.path=FOLDER_OR_CAPTIONS_FILE."),
             (
@@ -145,11 +156,11 @@ class Config(Sections):
                 f"model.width ({model.width}) must be even and a multiple of model.heads ({model.heads}).",
             ),
             (
-                not scst or self.train.init_from,
+                self.train.init_from or not self.train.stage.continues,
                 "Self-critical training starts from a cross-entropy run: add --config.train.init_from=RUN.",
             ),
             (
-                not scst or self.scst.samples > 1 or self.scst.baseline == "greedy",
+                self.scst.samples > 1 or self.scst.baseline == "greedy",
                 f"scst.baseline={self.scst.baseline} compares an image's captions, so scst.samples must be 2 or more.",
             ),
             (
@@ -164,7 +175,8 @@ class Config(Sections):
         values = self.values
         for name in values.keys() - KEYS:
             owner, _ = _CODE[name.rpartition(".")[0]]
-            rules.append((is_code(values[owner]), f"{name} has no effect: {owner}={values[owner]} takes no options."))
+            is_taken = is_code(values[owner]) or (values[owner], name) in _BUILT_IN_OPTIONS
+            rules.append((is_taken, f"{name} has no effect: {owner}={values[owner]} takes no options of that name."))
         for holds, message in rules:
             if not holds:
                 raise OsicError(message)

@@ -38,13 +38,13 @@ def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
             yield from _keys(field.default, f"{prefix}{field.name}.")
 
 
-KEYS = {name: key for name, key in _keys(Sections) if not name.endswith(".options")}
+KEYS = {name: key for name, key in _keys(Sections) if not name.endswith("options")}
 OPTIONS = {name: key for name, key in _keys(Sections) if name not in KEYS}  # Any key may stand below one of these.
 
 
 def key_of(name: str) -> Key:
-    section, _, option = name.partition(".options.")
-    if found := OPTIONS.get(f"{section}.options") if option.isidentifier() else KEYS.get(name):
+    section, _, option = name.rpartition(".")
+    if found := OPTIONS.get(section) if section in OPTIONS and option.isidentifier() else KEYS.get(name):
         return found
     raise _unknown_key(name)
 

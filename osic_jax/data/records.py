@@ -84,7 +84,7 @@ class Example:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class ImageCheck:
     """What decoding an image showed."""
 
     fault: str = ""
@@ -101,17 +101,17 @@ class Record:
     where: str = field(default="", compare=False)  # The file and line that first name the image.
     group: str = field(default="", compare=False)
     row_id: int | str | None = field(default=None, compare=False)  # As an `Example` has it.
-    verdict: Verdict | None = field(default=None, compare=False)  # None until the image has been decoded.
+    check: ImageCheck | None = field(default=None, compare=False)  # None until the image has been decoded.
     copies: tuple["Record", ...] = field(default=(), compare=False)  # Those that were merged into this one.
 
     @property
     def digest(self) -> str:
         """Which picture this is. Empty if it was not decoded, or can't be."""
-        return self.verdict.digest if self.verdict else ""
+        return self.check.digest if self.check else ""
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class DataFault:
     where: str
     what: str
 
@@ -120,7 +120,7 @@ class Problem:
 class Dataset:
     format: str
     splits: dict[str, list[Record]]  # Keys are among SPLITS; no split is empty.
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[DataFault] = field(default_factory=list)
     split_is_ours: bool = False  # The source had no validation split, so we drew one.
     files: list[str] = field(default_factory=list)  # Those that the captions and splits came from.
     notes: list[str] = field(default_factory=list)  # What was chosen where the data left a choice.

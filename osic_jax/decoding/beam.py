@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from osic_jax.decoding.policy import BANNED, Decoded, Problem, ban
-from osic_jax.decoding.wording import Rules, Wording, write
+from osic_jax.decoding.policy import BANNED, Decoded, DecodingTask, ban
+from osic_jax.decoding.word_rules import Rules, WrittenText, write
 
 
 class Guide(NamedTuple):
     """What every caption must start with, and the rules for the rest. It is all data, so one program serves."""
 
-    prefix: Int[Array, "L"]  # Its first `given` tokens count.
-    given: Int[Array, ""]
-    wording: Wording  # Of the prefix.
+    prefix: Int[Array, "L"]  # Its first `prefix_length` tokens count.
+    prefix_length: Int[Array, ""]
+    written: WrittenText  # Of the prefix.
     rules: Rules
 
 
@@ -28,13 +28,13 @@ class _Beams(NamedTuple):
     log_probs: Float[Array, "B N"]
     ended: Bool[Array, "B N"]
     cache: Any
-    wording: Wording | None
+    written: WrittenText | None
 
 
 class _Choices(NamedTuple):
     logits: Float[Array, "B N k"]
     words: Int[Array, "B N k"]
-    wording: Wording | None = None
+    written: WrittenText | None = None
 
 
 def _best_words(logits: Float[Array, "B N V"], count: int) -> _Choices:
@@ -44,8 +44,8 @@ def _best_words(logits: Float[Array, "B N V"], count: int) -> _Choices:
     return _Choices(values.reshape(shape), words.reshape(shape))
 
 
-def _best_allowed_words(
-    logits: Float[Array, "B N V"], count: int, wording: Wording, rules: Rules, free: Bool[Array, "B N"]
+def best_allowed_words(
+    logits: Float[Array, "B N V"], count: int, written: WrittenText, rules: Rules, free: Bool[Array, "B N"]
 ) -> _Choices:
     """Strikes out those of the best that break a rule, until none does. Trying every token would cost far more."""
     image, row = jnp.arange(free.shape[0])[:, None, None], jnp.arange(free.shape[1])[:, None]
@@ -53,7 +53,7 @@ def _best_allowed_words(
 
     def attempt(state: tuple[Array, Any, Array]) -> tuple[Float[Array, "B N V"], _Choices, Bool[Array, ""]]:
         values, words, _ = _best_words(left := state[0], count)
-        after = jax.vmap(jax.vmap(write_each))(wording, words)
+        after = jax.vmap(jax.vmap(write_each))(written, words)
         struck = after.broken & free[..., None] & (values > BANNED / 2)
         left = left.at[image, row, words].set(jnp.where(struck, BANNED, values))
         return left, _Choices(values, words, after), struck.any()
@@ -63,35 +63,35 @@ def _best_allowed_words(
     return jax.lax.while_loop(lambda state: state[2], attempt, (logits, blank, again))[1]
 
 
-def beam_search(problem: Problem, length_penalty: float = 0.0) -> Decoded:
+def beam_search(task: DecodingTask, length_penalty: float = 0.0) -> Decoded:
     """The N best captions of each image, best first.
 
     Captions are ranked by log-probability / tokens ** `length_penalty`.
     """
-    return guided_beam_search(problem, length_penalty)[0]
+    return guided_beam_search(task, length_penalty)[0]
 
 
 def guided_beam_search(
-    problem: Problem, length_penalty: float = 0.0, guide: Guide | None = None
+    task: DecodingTask, length_penalty: float = 0.0, guide: Guide | None = None
 ) -> tuple[Decoded, Float[Array, "B N L"]]:
     """As `beam_search`, with each token's log-probability.
 
     A prefix is certain, so it adds neither to a caption's log-probability nor to its length. The rules only take
     captions away, and leave the others' probabilities as they were.
     """
-    step, cache, shape, special = problem
+    step, cache, shape, special = task
     batch, beams, length = shape
-    image, given = jnp.arange(batch)[:, None], guide.given if guide else 0
+    image, prefix_length = jnp.arange(batch)[:, None], guide.prefix_length if guide else 0
 
     def extend(state: _Beams) -> _Beams:
         lineage = state.lineage.at[:, :, state.position].set(jnp.arange(beams))
         logits, cache = step(state.cache, state.last, state.position, lineage)
         logits = ban(logits, state.position, special)
         # Only a row's own N best words can be among its image's N best.
-        choices, ended, wording = min(beams, logits.shape[-1]), state.ended[..., None], state.wording
-        if guide and wording:
-            forced = state.position < given
-            values, words, after = _best_allowed_words(logits, choices, wording, guide.rules, ~state.ended & ~forced)
+        choices, ended, written = min(beams, logits.shape[-1]), state.ended[..., None], state.written
+        if guide and written:
+            forced = state.position < prefix_length
+            values, words, after = best_allowed_words(logits, choices, written, guide.rules, ~state.ended & ~forced)
             words, settled = jnp.where(forced, guide.prefix[state.position], words), ended | forced
         else:
             (values, words, after), settled = _best_words(logits, choices), ended
@@ -100,7 +100,7 @@ def guided_beam_search(
         words = jnp.where(ended, special.pad, words)
 
         totals = state.log_probs[..., None] + gains
-        lengths = (state.tokens != special.pad).sum(-1, keepdims=True) + ~ended - given
+        lengths = (state.tokens != special.pad).sum(-1, keepdims=True) + ~ended - prefix_length
         _, best = jax.lax.top_k((totals / jnp.maximum(lengths, 1) ** length_penalty).reshape(batch, -1), beams)
         parent, choice = jnp.divmod(best, choices)
         last, log_probs = words[image, parent, choice], totals[image, parent, choice]
@@ -113,7 +113,7 @@ def guided_beam_search(
             log_probs=log_probs,
             ended=state.ended[image, parent] | (last == special.end) | (log_probs < BANNED / 2),
             cache=cache,
-            wording=jax.tree.map(lambda old, new: jnp.where(forced, old, new[image, parent, choice]), wording, after),
+            written=jax.tree.map(lambda old, new: jnp.where(forced, old, new[image, parent, choice]), written, after),
         )
 
     start = _Beams(
@@ -126,7 +126,7 @@ def guided_beam_search(
         log_probs=jnp.full((batch, beams), BANNED, jnp.float32).at[:, 0].set(0),
         ended=jnp.zeros((batch, beams), bool),
         cache=cache,
-        wording=jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, beams, *x.shape)), guide and guide.wording),
+        written=jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, beams, *x.shape)), guide and guide.written),
     )
     end = jax.lax.while_loop(lambda state: (state.position < length) & ~state.ended.all(), extend, start)
     return Decoded(end.tokens, end.log_probs), end.gains

@@ -21,7 +21,7 @@ class Decoded(NamedTuple):
     log_probs: Float[Array, "B N"]
 
 
-class Problem(NamedTuple):
+class DecodingTask(NamedTuple):
     step: Step
     cache: Any
     shape: tuple[int, int, int]  # B, N, L

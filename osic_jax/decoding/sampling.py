@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from osic_jax.decoding.policy import Decoded, Problem, ban
+from osic_jax.decoding.policy import Decoded, DecodingTask, ban
 
 
 def _locate(weights: Float[Array, "K"], share: Float[Array, ""]) -> Int[Array, ""]:
@@ -41,9 +41,9 @@ class _Samples(NamedTuple):
     cache: Any
 
 
-def sample(problem: Problem, keys: Key[Array, "B"]) -> Decoded:
+def sample(task: DecodingTask, keys: Key[Array, "B"]) -> Decoded:
     """N independent captions of each image, from that image's key."""
-    step, cache, shape, special = problem
+    step, cache, shape, special = task
     batch, samples, length = shape
     uniform = jax.vmap(lambda key: jax.random.uniform(key, (length, samples, 2)), out_axes=1)(keys)
     lineage = jnp.broadcast_to(jnp.arange(samples)[:, None], shape)

@@ -11,10 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
 from osic_jax.decoding.policy import ban
-from osic_jax.model.decoder import Decoder
+from osic_jax.model.decoder import DecoderLike
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, Sights
-from osic_jax.model.parameters import Params, split_backbone
+from osic_jax.model.parameters import Params
+from osic_jax.model.paths import BACKBONE, HEAD
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import SpecialIds
 
@@ -22,7 +23,7 @@ Member = tuple[Recipe, Mapping[str, Any]]
 
 
 def _share_a_backbone(one: Member, other: Member) -> bool:
-    ours, theirs = split_backbone(one[1])[0], split_backbone(other[1])[0]
+    ours, theirs = BACKBONE.select(one[1]), BACKBONE.select(other[1])
     alike = one[0].backbone == other[0].backbone and ours.keys() == theirs.keys()
     return alike and all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
@@ -34,19 +35,12 @@ class Ensemble:
         groups: list[list[Member]] = []
         for member in members:
             if group := next((group for group in groups if _share_a_backbone(group[0], member)), None):
-                group.append((member[0], split_backbone(member[1])[1]))
+                group.append((member[0], HEAD.select(member[1])))
             else:
                 groups.append([member])
         # By backbone. Only the first of a group has the backbone's weights.
         self.recipes = [[recipe for recipe, _ in group] for group in groups]
         self.params = [[dict(params) for _, params in group] for group in groups]
-
-    @property
-    def architecture(self) -> object:
-        """All that its program follows from. None if that includes a user's code."""
-        if any(recipe.config.code("model") for group in self.recipes for recipe in group):
-            return None
-        return [[(recipe.model, recipe.config.model.backbone.frozen) for recipe in group] for group in self.recipes]
 
     def binder(self, compute: Compute) -> Callable[[list[list[Params]]], "Bound"]:
         blueprints = [[recipe.blueprint(compute) for recipe in group] for group in self.recipes]
@@ -59,11 +53,11 @@ class Ensemble:
 
 @dataclass(frozen=True)
 class _MeanDecoder:
-    decoders: Sequence[Decoder]
+    decoders: Sequence[DecoderLike]
     special: SpecialIds
 
-    def empty_cache(self, image: Sequence[Any], slots: int) -> list[Any]:
-        return [decoder.empty_cache(own, slots) for decoder, own in zip(self.decoders, image, strict=True)]
+    def empty_cache(self, image: Sequence[Any], rows: int, length: int) -> list[Any]:
+        return [decoder.empty_cache(own, rows, length) for decoder, own in zip(self.decoders, image, strict=True)]
 
     def step(
         self,

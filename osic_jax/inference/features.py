@@ -11,7 +11,8 @@ from osic_jax.data.records import ImageSource
 from osic_jax.devices import compiled
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, OSICConfig
-from osic_jax.model.parameters import Blueprint, split_backbone
+from osic_jax.model.parameters import Blueprint
+from osic_jax.model.paths import BACKBONE
 
 
 def extraction_batch_size() -> int:
@@ -28,7 +29,7 @@ def cached_features(
     config: OSICConfig, compute: Compute, params: Mapping[str, Any], images: Sequence[ImageSource]
 ) -> CachedFeatures | None:
     """The features of `images`, extracted on one device if they are new. None if they don't fit the disk."""
-    weights = {name: np.asarray(value) for name, value in split_backbone(params)[0].items()}
+    weights = {name: np.asarray(value) for name, value in BACKBONE.select(params).items()}
     identity = repr((weights_digest(weights), config.backbone, compute.dtype, compute.bfloat16_products))
     blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
     on_device = jax.device_put(weights, jax.local_devices()[0])

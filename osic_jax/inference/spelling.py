@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers
 from jaxtyping import UInt8, UInt32
 
-from osic_jax.decoding.wording import Kind
+from osic_jax.decoding.word_rules import Kind
 from osic_jax.text.scripts import UNSPACED
 from osic_jax.text.tokens import SPECIAL_WORDS, Tokenizer
 

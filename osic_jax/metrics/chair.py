@@ -7,9 +7,9 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
+from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
 from osic_jax.metrics.paired import Tally
-from osic_jax.text.scoring import tokenize
 
 Phrase = tuple[str, ...]
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from osic_jax.config import is_code
 from osic_jax.console import say, warn
+from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
 from osic_jax.metrics.chair import Chair
 from osic_jax.metrics.java import JavaError
@@ -18,7 +19,6 @@ from osic_jax.metrics.scoring import Scored
 from osic_jax.metrics.spice import corenlp_jars, spice
 from osic_jax.metrics.statistics import caption_statistics
 from osic_jax.metrics.units import CHARACTERS
-from osic_jax.text.scoring import tokenize
 from osic_jax.text.scripts import by_character
 
 _BUILT_IN = {

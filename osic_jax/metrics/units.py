@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import chain
 
 from osic_jax.console import warn
+from osic_jax.data.text import tokenize
 from osic_jax.metrics import official
 from osic_jax.metrics.java import JavaError
 from osic_jax.text.orthography import is_turkish, lower_turkish_i
-from osic_jax.text.scoring import tokenize
 from osic_jax.text.scripts import UNSPACED, Splitter, by_character, is_unspaced
 
 CHARACTERS = "characters"

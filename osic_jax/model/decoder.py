@@ -35,15 +35,11 @@ KeysValues = tuple[Float[Array, "B H d K"], Float[Array, "B H K d"]]
 
 
 class DecoderLike(Protocol):
-    """What training and decoding ask of a decoder. `Decoder` says what each argument is."""
+    """What decoding asks of a decoder; training calls `teacher_forced`. `Decoder` says what each argument is."""
 
     def read(self, memory: Float[Array, "B T D"]) -> Any: ...
 
-    def __call__(
-        self, image: Any, tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key = None
-    ) -> Float[Array, "B P V"]: ...
-
-    def empty_cache(self, image: Any, slots: int) -> Any: ...
+    def empty_cache(self, image: Any, rows: int, length: int) -> Any: ...
 
     def step(
         self, image: Any, cache: Any, tokens: Int[Array, "B N"], position: Int[Array, ""], lineage: Int[Array, "B N L"]
@@ -149,17 +145,17 @@ class Decoder(nnx.Module):
         """Teacher forcing over packed rows. `positions` starts again at 0 with each caption."""
         return self._logits(self._teacher_forced(image, tokens, positions, key)[0])
 
-    def gaze(
+    def attention_maps(
         self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"]
     ) -> Float[Array, "B P T"]:
         """The attention over the image with which each next word is predicted, averaged over layers and heads."""
         _, queries = self._teacher_forced(image, tokens, positions, None)
         return jnp.stack([attention_weights(q, keys) for q, (keys, _) in zip(queries, image, strict=True)]).mean((0, 2))
 
-    def empty_cache(self, image: Sequence[KeysValues], slots: int) -> list[KeysValues]:
-        """Room for `slots` words an image: L * N."""
+    def empty_cache(self, image: Sequence[KeysValues], rows: int, length: int) -> list[KeysValues]:
+        """Room for N captions of L words an image."""
         values = image[0][1]
-        empty = jnp.zeros((*values.shape[:2], slots, values.shape[3]), values.dtype)
+        empty = jnp.zeros((*values.shape[:2], rows * length, values.shape[3]), values.dtype)
         return [(empty.mT, empty) for _ in self.layers]
 
     def step(

@@ -5,21 +5,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from osic_jax.model.kernels.normalise import LayerNorm
-from osic_jax.model.layers import Compute, average_pool, fold, linear
+from osic_jax.model.layers import Compute, Key, average_pool, fold, linear
+from osic_jax.model.patches import Patches, patch_tokens
 
 _REDUCTION = 16
 # At equal gains the last sight, which holds most of the meaning, would start as a quarter of the signal.
 _EARLY_SIGHTS_FIRST_GAIN = 0.1
-
-Patches = Int[Array, "B K"] | None  # The places in the last grid that patch dropout keeps. None is all.
-
-
-def patch_tokens(grid: Float[Array, "B ... c"], patches: Patches = None) -> Float[Array, "B T c"]:
-    tokens = grid.reshape(grid.shape[0], -1, grid.shape[-1])
-    return tokens if patches is None else jnp.take_along_axis(tokens, patches[..., None], axis=1)
 
 
 class DMSE(nnx.Module):
@@ -63,17 +57,9 @@ class DMSE(nnx.Module):
         """Equation 1."""
         return jax.nn.sigmoid(self.excite(jax.nn.relu(self.squeeze(m.mean(1, keepdims=True)))))
 
-    def __call__(self, sights: Sequence[Float[Array, "B h h c"]], patches: Patches = None) -> Float[Array, "B T D"]:
-        """Equation 2, then a projection to the model's width."""
+    def __call__(
+        self, sights: Sequence[Float[Array, "B h h c"]], key: Key = None, patches: Patches = None
+    ) -> Float[Array, "B T D"]:
+        """Equation 2, then a projection to the model's width. It has no dropout, and so no use for `key`."""
         m = self.join(sights, patches)
         return self.out(self.norm(m * self.salience(m)) + m).astype(jnp.float32)
-
-
-class LastSight(nnx.Module):
-    """The paper's baseline in DMSE's place: the last sight alone, projected."""
-
-    def __init__(self, channels: int, width: int, compute: Compute, *, rngs: nnx.Rngs) -> None:
-        self.out = linear(channels, width, compute, rngs)
-
-    def __call__(self, sights: Sequence[Float[Array, "B h h c"]], patches: Patches = None) -> Float[Array, "B T D"]:
-        return self.out(patch_tokens(sights[-1], patches)).astype(jnp.float32)

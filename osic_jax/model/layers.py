@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from osic_jax.model.kernels import narrow
+from osic_jax.model.kernels import half_precision
 from osic_jax.model.kernels.fused_attention import fused_attention
 from osic_jax.model.kernels.normalise import softmax
 from osic_jax.model.kernels.products import batched_product, bfloat16_product
@@ -118,7 +118,7 @@ def attention_weights(
     """`bias` and `mask` are both added to the scores. Only `bias` is learnt."""
     scores = batched_product(query * query.shape[-1] ** -0.5, keys)
     if scores.dtype != jnp.float32:
-        return narrow.softmax(scores, *(jnp.float32(0 if x is None else x) for x in (bias, mask)))
+        return half_precision.softmax(scores, *(jnp.float32(0 if x is None else x) for x in (bias, mask)))
     added = [x for x in (bias, mask) if x is not None]
     return softmax(scores + functools.reduce(jnp.add, added) if added else scores)
 

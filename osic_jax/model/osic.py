@@ -1,8 +1,15 @@
-"""The whole captioner: image -> backbone -> sights -> DMSE -> DDR -> decoder."""
+"""The whole captioner: pixels -> backbone -> sights -> embedding -> refiners -> decoder.
 
+Each of the four slots is filled by a built-in name, or by a user's `module:object`. OSIC is Swin, DMSE, DDR and a
+Transformer.
+"""
+
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, UInt8
@@ -10,11 +17,15 @@ from jaxtyping import Array, Float, UInt8
 from osic_jax.config.components import Component, Options, is_code
 from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.ddr import DDR
-from osic_jax.model.decoder import Decoder, KeysValues
-from osic_jax.model.dmse import DMSE, LastSight, Patches, patch_tokens
-from osic_jax.model.guest import Guest
+from osic_jax.model.decoder import Decoder
+from osic_jax.model.dmse import DMSE
 from osic_jax.model.kernels.normalise import LayerNorm
 from osic_jax.model.layers import Compute, Key, average_pool, dropout, split
+from osic_jax.model.parameters import Blueprint
+from osic_jax.model.patches import PatchDropout, patch_tokens
+from osic_jax.model.projections import LastSight, PixelShuffle
+from osic_jax.model.user_decoder import UserDecoder
+from osic_jax.model.user_module import UserEmbedding, UserRefiner
 
 Sights = Sequence[Float[Array, "B h h c"]]
 
@@ -33,45 +44,73 @@ class OSICConfig:
     ddr_layers: int = 1
     decoder_layers: int = 3
     channel_scale: str = "tokens"
-    ddr_options: Options = ()  # For a `ddr_mode` that is `module:object`.
+    ddr_options: Options = ()
+    embedding: str = "dmse"
+    embedding_options: Options = ()
+    decoder: str = "transformer"
+    decoder_options: Options = ()
 
     @property
     def feature_shapes(self) -> list[tuple[int, int, int]]:
-        """The shapes of what `OSIC.features` returns for one image."""
-        sights = self.backbone.sights[0 if self.dmse else -1 :]
-        sides = [sights[-1][0] if self.merge == "pool" else side for side, _ in sights]
-        return [(side, side, channels) for side, (_, channels) in zip(sides, sights, strict=True)]
+        """The shapes of what `OSIC.features` returns for one image: the sights that the embedding reads."""
+        sights = list(self.backbone.sights)
+        is_dmse = self.embedding == "dmse" and self.dmse
+        if is_dmse and self.merge == "pool":
+            sights = [(sights[-1][0], channels) for _, channels in sights]
+        elif not is_dmse and not is_code(self.embedding):
+            sights = sights[-1:]
+        return [(side, side, channels) for side, channels in sights]
 
 
-class OwnRefiner(Guest):
-    def __call__(self, x: Float[Array, "B T D"], key: Key = None) -> Float[Array, "B T D"]:
-        return self.call(x, key, x.shape)
+def _embedding(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> Any:
+    sights, width = list(config.backbone.sights), config.width
+    if is_code(config.embedding):
+        component = Component("embedding", config.embedding, config.embedding_options)
+        return UserEmbedding(str(component), component.make(sights, width, rngs=rngs), width)
+    if config.embedding == "pixel_shuffle":
+        return PixelShuffle(sights[-1], width, compute, rngs=rngs, **dict(config.embedding_options))
+    if config.dmse:
+        return DMSE(sights, width, config.merge, compute, rngs=rngs)
+    return LastSight(sights[-1][1], width, compute, rngs=rngs)
 
 
-def _refiner(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DDR | OwnRefiner:
+def _refiner(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DDR | UserRefiner:
     if is_code(config.ddr_mode):
         component = Component("refiner", config.ddr_mode, config.ddr_options)
-        return OwnRefiner(str(component), component.make(config.width, rngs=rngs))
+        return UserRefiner(str(component), component.make(config.width, rngs=rngs))
     shape = (config.width, config.heads, config.hidden)
     return DDR(config.ddr_mode, *shape, config.dropout, compute, rngs=rngs, channel_scale=config.channel_scale)
+
+
+def _decoder(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> Decoder | UserDecoder:
+    size = config.vocabulary_size
+    if is_code(config.decoder):
+        component = Component("decoder", config.decoder, config.decoder_options)
+        return UserDecoder(str(component), component.make(size, config.width, rngs=rngs), size)
+    shape = (config.width, config.heads, config.hidden, config.decoder_layers)
+    return Decoder(size, *shape, config.dropout, compute, rngs=rngs)
+
+
+def token_axes(config: OSICConfig) -> dict[str, int]:
+    """The parameters that have an entry for each token of the vocabulary, and the axis along which those lie."""
+
+    def shapes(size: int) -> dict[str, tuple[int, ...]]:
+        resized = dataclasses.replace(config, vocabulary_size=size)
+        blueprint = Blueprint(lambda rngs: nnx.Dict(decoder=_decoder(resized, Compute(), rngs)))
+        return {path: like.shape for path, like in blueprint.shapes.items()}
+
+    ours, larger = shapes(config.vocabulary_size), shapes(config.vocabulary_size + 1)
+    return {path: axis for path, shape in ours.items() for axis, size in enumerate(shape) if size != larger[path][axis]}
 
 
 class OSIC(nnx.Module):
     def __init__(self, config: OSICConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
         self.config = config
-        sights, width = config.backbone.sights, config.width
-        shape = (width, config.heads, config.hidden)
         self.backbone = config.backbone.build(compute, rngs)
-        self.embedding = (
-            DMSE(sights, width, config.merge, compute, rngs=rngs)
-            if config.dmse
-            else LastSight(sights[-1][1], width, compute, rngs=rngs)
-        )
+        self.embedding = _embedding(config, compute, rngs)
         self.refiners = nnx.List([_refiner(config, compute, rngs) for _ in range(config.ddr_layers)])
-        self.memory_norm = LayerNorm(width)
-        self.decoder = Decoder(
-            config.vocabulary_size, *shape, config.decoder_layers, config.dropout, compute, rngs=rngs
-        )
+        self.memory_norm = LayerNorm(config.width)
+        self.decoder: Any = _decoder(config, compute, rngs)
 
     def sights(self, images: UInt8[Array, "B S S 3"], key: Key = None) -> list[Float[Array, "B h h c"]]:
         backbone = self.config.backbone
@@ -90,21 +129,31 @@ class OSIC(nnx.Module):
         ]
 
     def encode(
-        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, patches: Patches = None
+        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, patch_dropout: PatchDropout | None = None
     ) -> Float[Array, "B T D"]:
         """The decoder's memory, from images or from their `features`."""
-        backbone_key, embedding_key, *keys = split(key, 2 + len(self.refiners))
+        backbone_key, embedding_key, *refiner_keys = split(key, 2 + len(self.refiners))
         sights = inputs if isinstance(inputs, Sequence) else self.sights(inputs, backbone_key)
-        # A user's refiner may count on the whole grid, so there the patches are dropped last.
-        early, late = (None, patches) if is_code(self.config.ddr_mode) else (patches, None)
-        x = dropout(self.embedding(sights, early), self.config.dropout, embedding_key)
-        kept = () if early is None else (early.shape[1] / sights[-1].shape[1] ** 2,)
-        for refiner, refiner_key in zip(self.refiners, keys, strict=True):
-            x = refiner(x, refiner_key, *kept)
-        return self.memory_norm(patch_tokens(x, late))
 
-    def read(
-        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, cells: Patches = None
-    ) -> list[KeysValues]:
+        # DMSE and DDR work on any set of patches. Other parts may count on the whole grid.
+        drops_first = self.config.embedding == "dmse" and not is_code(self.config.ddr_mode)
+        tokens = sights[-1].shape[1] ** 2
+        patches = patch_dropout.draw(tokens) if patch_dropout and drops_first else None
+        kept = 1.0 if patches is None else patches.shape[1] / tokens
+
+        x = dropout(self.embedding(sights, embedding_key, patches), self.config.dropout, embedding_key)
+        for refiner, refiner_key in zip(self.refiners, refiner_keys, strict=True):
+            x = refiner(x, refiner_key, kept)
+        if patch_dropout and not drops_first:
+            x = patch_tokens(x, patch_dropout.draw(x.shape[1]))
+        return self.memory_norm(x)
+
+    def check_causal(self) -> None:
+        """Raises for a user's decoder that reads ahead."""
+        if isinstance(self.decoder, UserDecoder):
+            features = [jax.ShapeDtypeStruct((1, *shape), jnp.float16) for shape in self.config.feature_shapes]
+            self.decoder.require_causal(jax.eval_shape(lambda x: nnx.clone(self).encode(x), features).shape[1:])
+
+    def read(self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None) -> Any:
         """All the work that is done once an image, however many captions follow."""
-        return self.decoder.read(self.encode(inputs, key, cells))
+        return self.decoder.read(self.encode(inputs, key))

@@ -16,8 +16,6 @@ from jaxtyping import Array
 Params = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
 
-BACKBONE = "backbone."
-
 
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
@@ -35,17 +33,9 @@ def parameters_of(module: nnx.Module) -> Params:
 
 def statistics_of(module: nnx.Module, names: Collection[str]) -> Params:
     """State that is no `nnx.Param`, such as a batch norm's. A call may change it, and no optimiser does."""
-    return (
-        {name: jnp.float32(value) for name, value in _leaves(nnx.state(module)).items() if name in names}
-        if names
-        else {}
-    )
-
-
-def split_backbone(params: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The backbone's entries, and the rest."""
-    backbone = {name: value for name, value in params.items() if name.startswith(BACKBONE)}
-    return backbone, {name: value for name, value in params.items() if name not in backbone}
+    if not names:
+        return {}
+    return {name: jnp.float32(value) for name, value in _leaves(nnx.state(module)).items() if name in names}
 
 
 class _OneKey(nnx.RngStream):

@@ -9,9 +9,9 @@ import numpy as np
 
 from osic_jax.console import warn
 from osic_jax.errors import OsicError
+from osic_jax.model.osic import token_axes
 from osic_jax.runs.trained import TrainedModel
 
-_WORDS = "decoder.words"
 _LEAST_COSINE = 0.5  # Models that began from different random weights are far below it.
 
 
@@ -26,12 +26,18 @@ def _check_shape(first: TrainedModel, other: TrainedModel) -> None:
         )
 
 
+def _token_weights(model: TrainedModel) -> np.ndarray:
+    """Without the biases, which follow the words' frequencies in any model."""
+    tables = [model.params[path] for path in token_axes(model.recipe.model)]
+    return np.concatenate([table.ravel() for table in tables if table.ndim > 1])
+
+
 def average(models: Sequence[TrainedModel]) -> TrainedModel:
     """It has the first one's config, and was trained on the pictures of all. They must have one tokenizer."""
     first, *others = models
     for other in others:
         _check_shape(first, other)
-        ours, theirs = first.params[_WORDS], other.params[_WORDS]
+        ours, theirs = _token_weights(first), _token_weights(other)
         if np.vdot(ours, theirs) < _LEAST_COSINE * np.linalg.norm(ours) * np.linalg.norm(theirs):
             warn(
                 f"{first.folder} and {other.folder} don't seem to have started from the same weights, so their "

@@ -1,6 +1,6 @@
 """A run's orbax checkpoints: the last two, and the best by validation CIDEr.
 
-`checkpoints/<step>/` has three items: `params` (the whole model, frozen or not), `optimiser` and `info`.
+`checkpoints/<step>/` has three items: `params`, `optimiser` and `info`. Frozen weights lie beside the steps, once.
 Older checkpoints go only after a new one is written, so a failure never costs one that was whole.
 """
 
@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,9 +24,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from jaxtyping import Array, UInt32
+from orbax.checkpoint import checkpoint_managers as keep
 
 from osic_jax.console import warn
 from osic_jax.errors import OsicError
+from osic_jax.runs.frozen import digest_of, frozen_file, read_frozen, remove_frozen, write_frozen
+from osic_jax.runs.migrations import FORMAT_VERSION, migrate_checkpoint_info, migrate_optimiser
 
 _KEEP_LAST = 2
 _SECONDS_TO_SETTLE = 5
@@ -36,7 +39,7 @@ _DISCARDED = "discarded"
 
 class Checkpoint(NamedTuple):
     step: int
-    params: dict[str, np.ndarray]
+    params: dict[str, Any]  # The whole model, with its frozen weights.
     optimiser: dict[str, Any]  # Empty unless it was asked for.
     info: dict[str, Any]
 
@@ -112,10 +115,17 @@ def _read_item(folder: Path) -> dict[str, Any]:
         return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
 
 
+def _best(infos: Mapping[int, Mapping[str, Any]]) -> int | None:
+    """Of equals the later wins, but step 0, the starting model, has to be beaten if it scores at all."""
+    scores = {step: info["cider"] for step, info in infos.items() if isinstance(info.get("cider"), int | float)}
+    return max(scores, key=lambda step: (scores[step], step == 0 and scores[0] > 0, step), default=None)
+
+
 class Checkpoints:
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()  # orbax fails on a relative path.
         self._writing: Future[None] | None = None
+        self._frozen: str | None = None  # The digest of the frozen weights that go with the next checkpoints.
 
     def steps(self) -> list[int]:
         """orbax gives a folder its number only once it is whole."""
@@ -125,16 +135,36 @@ class Checkpoints:
     def info(self, step: int) -> dict[str, Any]:
         """Empty if it can't be read."""
         try:
-            return dict(json.loads((self._path / str(step) / "info" / "metadata").read_bytes()))
+            return migrate_checkpoint_info(json.loads((self._path / str(step) / "info" / "metadata").read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
     def best(self) -> int | None:
-        """Of equals the later wins, but step 0, the starting model, has to be beaten if it scores at all."""
-        scores = {
-            step: cider for step in self.steps() if isinstance(cider := self.info(step).get("cider"), int | float)
-        }
-        return max(scores, key=lambda step: (scores[step], step == 0 and scores[0] > 0, step), default=None)
+        return _best({step: self.info(step) for step in self.steps()})
+
+    def _require_room(self, trees: Any, failure: str) -> None:
+        needed = sum(array.nbytes for array in jax.tree.leaves(trees))
+        disk = shutil.disk_usage(next(folder for folder in (self._path, *self._path.parents) if folder.exists()))
+        if disk.total and disk.free < needed:  # Some mounted buckets report no size at all.
+            kept = "Earlier checkpoints are whole. " if self.steps() else ""
+            raise OsicError(
+                f"{failure}: {self._path} needs {needed / 1e6:,.0f} MB, and its disk has {disk.free / 1e6:,.0f} MB "
+                f"free.\n{kept}Make room or move the run to another --workdir, and run the same command again."
+            )
+
+    def require_room_for_run(self, params: Mapping[str, Any], trained: Collection[str], saves: int) -> None:
+        """The least that it will need: the weights of those that are kept, and of the one being written."""
+        further = [params[path] for path in trained] * min(saves - 1, _KEEP_LAST)
+        self._require_room((dict(params), further), "There is no room for this run")
+
+    def store_frozen(self, weights: Mapping[str, np.ndarray]) -> None:
+        """The checkpoints that follow leave these weights out. Every host calls this."""
+        self.wait()
+        self._frozen = digest_of(weights) if weights else None
+        is_stored = any(self.info(step).get("frozen") == self._frozen for step in self.steps())
+        if self._frozen and not is_stored and jax.process_index() == 0:
+            self._require_room(dict(weights), "Could not save the frozen weights")
+            write_frozen(frozen_file(self._path, self._frozen), weights)
 
     def save(self, step: int, params: Mapping[str, Any], optimiser: Mapping[str, Any], info: Mapping[str, Any]) -> None:
         """Every host calls this. One host copies the arrays and goes on, while a thread writes them."""
@@ -155,29 +185,24 @@ class Checkpoints:
             writing, self._writing = self._writing, None
             writing.result()
 
-    def require_room(self, trees: Any, failure: str, copies: int = 1) -> None:
-        needed = copies * sum(array.nbytes for array in jax.tree.leaves(trees))
-        disk = shutil.disk_usage(next(folder for folder in (self._path, *self._path.parents) if folder.exists()))
-        if disk.total and disk.free < needed:  # Some mounted buckets report no size at all.
-            kept = "Earlier checkpoints are whole. " if self.steps() else ""
-            raise OsicError(
-                f"{failure}: {self._path} needs {needed / 1e6:,.0f} MB, and its disk has {disk.free / 1e6:,.0f} MB "
-                f"free.\n{kept}Make room or move the run to another --workdir, and run the same command again."
-            )
-
-    def require_room_for_run(self, params: Mapping[str, Any], saves: int) -> None:
-        """The least that it will need: the weights of those that are kept, and of the one being written."""
-        self.require_room(dict(params), "There is no room for this run", min(saves, _KEEP_LAST + 1))
-
     def _write(self, step: int, trees: dict[str, Any], info: Mapping[str, Any]) -> None:
-        info = {**info, "checksums": {name: _checksum(tree) for name, tree in trees.items()}}
+        checksums = {name: _checksum(tree) for name, tree in trees.items()}
+        info = {**info, "format_version": FORMAT_VERSION, "frozen": self._frozen, "checksums": checksums}
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
+        # Not orbax's BestN, which knows nothing of the scores that older releases stored, nor of step 0's rule.
+        best = _best({stored: self.info(stored) for stored in self.steps()} | {step: info})
+        policies = [keep.LatestN(_KEEP_LAST), keep.CustomSteps([] if best is None else [best])]
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=keep.AnyPreservationPolicy(policies),
+            todelete_subdir=_DISCARDED,  # Moved first, so that a kill leaves no half of a checkpoint under a number.
+            enable_async_checkpointing=False,
+        )
         if jax.process_index() == 0:
             self._sweep()  # What a killed save left may be what fills the disk.
-        self.require_room(trees, f"Could not save step {step}")
+        self._require_room(trees, f"Could not save step {step}")
         try:
-            with _quietly(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-                checkpointer.save(self._path / str(step), ocp.args.Composite(**items, info=ocp.args.JsonSave(info)))
+            with _quietly(), ocp.CheckpointManager(self._path, options=options) as manager:
+                manager.save(step, args=ocp.args.Composite(**items, info=ocp.args.JsonSave(info)), force=True)
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError.
             atexit.register(_wait_until_idle)
             self._sweep()
@@ -188,13 +213,12 @@ class Checkpoints:
             ) from error
         if jax.process_index() == 0:
             self._sweep()
-            for old in set(self.steps()[:-_KEEP_LAST]) - {self.best()}:
-                # Renamed first, so that a kill leaves no half of a checkpoint under a number.
-                (self._path / str(old)).rename(self._path / f"{old}.{_DISCARDED}")
-            self._sweep()
+            infos = [self.info(kept) for kept in self.steps()]
+            if all(infos):  # A checkpoint whose info can't be read may need any of them.
+                remove_frozen(self._path, keep={info["frozen"] for info in infos})
 
     def _sweep(self) -> None:
-        for folder in (*self._path.glob(f"*.{_DISCARDED}"), *self._path.glob("*.orbax-checkpoint-tmp*")):
+        for folder in (*self._path.glob(f"*{_DISCARDED}"), *self._path.glob("*.orbax-checkpoint-tmp*")):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _restore(self, step: int, with_optimiser: bool) -> Checkpoint:
@@ -206,11 +230,13 @@ class Checkpoints:
                 trees[name] = _read_item(folder / name)
                 if _checksum(trees[name]) != info["checksums"][name]:
                     raise ValueError(f"the checksum of its {name} is wrong")
+            frozen = frozen_file(self._path, info["frozen"]) if info["frozen"] else None
         except MemoryError:
             raise
         except Exception as error:  # Damage surfaces as almost any kind of error.
             raise _Damaged(f"The checkpoint {folder} is damaged: {repr(error)[:160]}") from error
-        return Checkpoint(step, trees["params"], trees["optimiser"], info)
+        params = (read_frozen(frozen) if frozen else {}) | trees["params"]
+        return Checkpoint(step, params, migrate_optimiser(trees["optimiser"]), info)
 
     def _choose(self, which: str | int) -> int:
         steps = self.steps()

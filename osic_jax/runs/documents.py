@@ -13,14 +13,11 @@ from osic_jax.backbones import backbone_from_json, backbone_to_json
 from osic_jax.config import Config, flatten, nest
 from osic_jax.errors import OsicError
 from osic_jax.files import write_json
+from osic_jax.runs.migrations import FORMAT_VERSION, migrate_document
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import tokenizer_from_json
 
-# Covers a whole run, export or sweep: checkpoints, logs and scores too.
-# Format 2 only adds to format 1: config keys, components, sub-words and a backbone's pixel statistics.
-# Format 3 only adds to format 2: config keys, and the pictures that were trained on.
-FORMAT_VERSION = 3
 TRAINED_ON = "trained_on.json"
 _MOST_BLOCKS = 1000
 
@@ -39,7 +36,7 @@ def read_document(file: Path) -> dict[str, Any]:
         raise OsicError(
             f"{file} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade osic-jax."
         )
-    return stored
+    return migrate_document(file.name, stored)
 
 
 def write_document(file: Path, content: Mapping[str, Any]) -> None:
@@ -54,6 +51,13 @@ def unless_edited(file: Path) -> Iterator[None]:
     except (OsicError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = error if isinstance(error, OsicError) else repr(error)[:200]
         raise OsicError(f"{file} was edited or damaged, or is from a newer release of osic-jax: {cause}") from error
+
+
+def as_text(value: Any) -> str:
+    """For a document's field, within `unless_edited`."""
+    if not isinstance(value, str):
+        raise TypeError(f"{value!r:.40} is not text")
+    return value
 
 
 def require_trust(code: Collection[str], trust: Trust, folder: Path) -> None:

@@ -21,8 +21,8 @@ from osic_jax.backbones.hub import is_hub_id
 from osic_jax.console import say
 from osic_jax.errors import OsicError
 from osic_jax.files import fresh_partial_beside
-from osic_jax.model.parameters import BACKBONE, split_backbone
-from osic_jax.runs.documents import read_document, unless_edited, write_document, write_recipe
+from osic_jax.model.paths import BACKBONE, HEAD, as_backbone
+from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
 
 FILES = ("export.json", "config.json", "vocab.json", "model.safetensors")
@@ -43,17 +43,15 @@ def _sha256(*paths: Path) -> str:
 
 def _on_the_hub(recipe: Recipe, backbone: Mapping[str, np.ndarray]) -> dict[str, str] | None:
     """Where the hub has exactly this backbone, if it does."""
-    options = recipe.config.model.backbone
-    if not (options.frozen and is_hub_id(name := options.name)) or os.path.exists(name):
+    name = recipe.config.model.backbone.name
+    if not is_hub_id(name) or os.path.exists(name) or BACKBONE.select(recipe.trainable(recipe.blueprint())):
         return None
     try:
         files = locate_pretrained(name)
     except OsicError:
         say(f"The hub's {name} is out of reach, so the backbone is copied.")
         return None
-    theirs = {
-        BACKBONE + key: value for key, value in convert_pretrained(name, files, recipe.backbone.image_size)[1].items()
-    }
+    theirs = as_backbone(convert_pretrained(name, files, recipe.backbone.image_size)[1])
     shapes_agree = {k: v.shape for k, v in theirs.items()} == {k: v.shape for k, v in backbone.items()}
     # Resized position embeddings may differ in their last bits from machine to machine.
     if not shapes_agree or not all(np.allclose(backbone[k], v, rtol=0, atol=1e-6) for k, v in theirs.items()):
@@ -76,9 +74,8 @@ def stored_as(dtype: str, recipe: Recipe, params: Mapping[str, np.ndarray]) -> d
 
 
 def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
-    backbone, head = split_backbone(params)
-    source = _on_the_hub(recipe, backbone)
-    tensors = stored_as(dtype, recipe, head if source else params)
+    source = _on_the_hub(recipe, BACKBONE.select(params))
+    tensors = stored_as(dtype, recipe, HEAD.select(params) if source else params)
     out = out.resolve()
     partial = fresh_partial_beside(out)
     try:
@@ -105,7 +102,7 @@ def _hub_backbone(source: Mapping[str, str], folder: str | None, image_size: int
                 f"It needs revision {source['revision']} of {source['hub_id']}. "
                 "If a file is damaged, remove it and try again."
             )
-    return {BACKBONE + key: value for key, value in convert_pretrained(name, files, image_size)[1].items()}
+    return as_backbone(convert_pretrained(name, files, image_size)[1])
 
 
 def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> tuple[int, dict[str, Any]]:
@@ -116,7 +113,7 @@ def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> t
     with unless_edited(folder / "export.json"):
         step = int(about["step"])
         source = about.get("backbone") and {
-            key: about["backbone"][key] + "" for key in ("hub_id", "revision", "sha256")
+            key: as_text(about["backbone"][key]) for key in ("hub_id", "revision", "sha256")
         }
     try:
         params = {name: x.astype(np.float32, copy=False) for name, x in safetensors.numpy.load_file(file).items()}

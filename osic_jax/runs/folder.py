@@ -16,6 +16,7 @@ from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.documents import (
     TRAINED_ON,
     Trust,
+    as_text,
     read_config,
     read_document,
     read_recipe,
@@ -49,8 +50,8 @@ class RunFolder:
         stored = read_document(file)
         with unless_edited(file):
             splits = {name: list(dict.fromkeys(ids)) for name, ids in stored["splits"].items()}
-            marks = {key: mark + "" for key, mark in stored.get("marks", {}).items()}
-            digests = {key: digest + "" for key, digest in stored.get("digests", {}).items()}
+            marks = {key: as_text(mark) for key, mark in stored["marks"].items()}
+            digests = {key: as_text(digest) for key, digest in stored["digests"].items()}
         return StoredSplit(splits, marks, digests)
 
     def history(self) -> History:

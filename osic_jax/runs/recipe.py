@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from osic_jax.backbones.swin.model import SwinConfig
 from osic_jax.config import Config, is_code
-from osic_jax.config.succession import with_text_of
-from osic_jax.memo import remembered, remembered_shapes
+from osic_jax.config.inheritance import with_text_of
+from osic_jax.errors import OsicError
 from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, OSICConfig
-from osic_jax.model.parameters import BACKBONE, Blueprint, Params
+from osic_jax.model.parameters import Blueprint, Params
+from osic_jax.model.paths import BACKBONE, PathFilter, as_backbone
+from osic_jax.model.user_decoder import teacher_forced
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import as_caption
 from osic_jax.text.tokens import Tokenizer
@@ -29,7 +32,7 @@ class _Unbuilt:
 
     def build(self, compute: Compute, rngs: nnx.Rngs) -> nnx.Module:
         blueprint: Blueprint[Any] = Blueprint(lambda rngs: self._backbone.build(compute, rngs))
-        rngs.default.count[...] += int(remembered(("keys", self._backbone), lambda: b"%d" % blueprint.keys_taken))
+        rngs.default.count[...] += blueprint.keys_taken
         return nnx.Module()
 
 
@@ -65,6 +68,10 @@ class Recipe:
             decoder_layers=model.decoder.layers,
             channel_scale=model.ddr.channel_scale,
             ddr_options=model.ddr.options,
+            embedding=model.embedding.name,
+            embedding_options=model.embedding.options,
+            decoder=model.decoder.name,
+            decoder_options=model.decoder.options,
         )
 
     @property
@@ -84,20 +91,46 @@ class Recipe:
 
     def try_out(self) -> dict[str, tuple[int, ...]]:
         """The weights' shapes. It traces a picture through the model, so that a faulty component shows at once."""
+        blueprint = self.blueprint()
 
-        def shapes() -> dict[str, Any]:
-            blueprint, side = self.blueprint(), self.backbone.image_size
-            pixels = jax.ShapeDtypeStruct((2, side, side, 3), "uint8")
-            jax.eval_shape(lambda params, pixels: blueprint.bind(params).read(pixels), blueprint.shapes, pixels)
-            return blueprint.shapes
+        def caption(params: Params) -> Any:
+            model = blueprint.bind(params)
+            side = self.backbone.image_size
+            image = model.read(jnp.zeros((2, side, side, 3), jnp.uint8))
+            tokens = jnp.zeros((2, self.max_tokens), jnp.int32)
+            logits = teacher_forced(model.decoder, image, tokens, tokens, None, (1, self.max_tokens))
+            cache = model.decoder.empty_cache(image, 1, self.max_tokens)
+            return logits, model.decoder.step(image, cache, tokens[:, :1], tokens[0, 0], tokens[:, None])
 
-        return remembered_shapes(None if self.config.code("model") else self.model, shapes)
+        jax.eval_shape(caption, blueprint.shapes)
+        return {path: like.shape for path, like in blueprint.shapes.items()}
+
+    def trainable(self, blueprint: Blueprint[OSIC], backbone_waits: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
+        """The parameters that train. `backbone_waits` during `train.frozen_epochs`."""
+        patterns = self.config.train.trainable_patterns
+        parameters = {path: like for path, like in blueprint.shapes.items() if path not in blueprint.untrained}
+        never = BACKBONE.include if self.config.model.backbone.frozen else ()
+        for pattern in patterns:
+            if not PathFilter((pattern,)).select(parameters):
+                examples = {path.partition(".")[0]: path for path in parameters}.values()
+                raise OsicError(
+                    f"train.trainable's {pattern} matches no parameter. They include {', '.join(examples)}."
+                )
+            if not PathFilter((pattern,), never).select(parameters):
+                raise OsicError(
+                    f"train.trainable's {pattern} matches only the backbone, which is frozen. "
+                    "Add --config.model.backbone.frozen=False."
+                )
+        trained = PathFilter(patterns or ("*",), BACKBONE.include if backbone_waits else never).select(parameters)
+        if not trained:
+            raise OsicError("train.trainable names only the backbone, so nothing would train in train.frozen_epochs.")
+        return trained
 
     def first_weights(self, pretrained: Mapping[str, Any]) -> Params:
         """Random, apart from the backbone's if it has any."""
         is_ours = not is_code(self.config.model.backbone.name)
         recipe = dataclasses.replace(self, backbone=_Unbuilt(self.model.backbone)) if pretrained and is_ours else self  # type: ignore[arg-type]
-        return recipe.blueprint().initialise(self.config.seed) | {BACKBONE + name: x for name, x in pretrained.items()}
+        return recipe.blueprint().initialise(self.config.seed) | as_backbone(pretrained)
 
     def blueprint(self, compute: Compute = Compute()) -> Blueprint[OSIC]:
         config = self.model

@@ -10,7 +10,7 @@ from osic_jax.errors import OsicError
 from osic_jax.files import write_json
 from osic_jax.metrics import SCORES, own_scores
 from osic_jax.metrics.scoring import Scored
-from osic_jax.runs.documents import read_document, write_document
+from osic_jax.runs.documents import as_text, read_document, write_document
 from osic_jax.runs.folder import RunFolder
 
 
@@ -45,12 +45,12 @@ def write_scores(folder: Path, scored: Scored) -> None:
 
 def _read(folder: Path) -> Evaluation:
     try:
-        captions = {r["image_id"]: r["caption"] + "" for r in json.loads((folder / "captions.json").read_bytes())}
+        captions = {r["image_id"]: as_text(r["caption"]) for r in json.loads((folder / "captions.json").read_bytes())}
         per_image = read_document(folder / "per_image.json")
         cider = dict(zip(captions, map(float, per_image["CIDEr"]), strict=True))
         ratios = {
             name: {image: (float(above), float(below)) for image, (above, below) in zip(captions, pairs, strict=True)}
-            for name, pairs in per_image.get("ratios", {}).items()
+            for name, pairs in per_image["ratios"].items()
         }
         scores = read_document(folder / "scores.json")
         shown = (*SCORES, *own_scores(scores), "step", "beam_size", "length_penalty", "images")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from osic_jax.data.digest import DIGEST_BYTES
 from osic_jax.data.records import Record
-from osic_jax.data.sources.verdicts import judged
+from osic_jax.data.sources.image_checks import with_checks
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class TrainedOn:
     @classmethod
     def of(cls, records: Iterable[Record]) -> Self:
         """The record of a model that was trained on these alone."""
-        decoded = judged(list(records), "Checking train images", "trained on")
+        decoded = with_checks(list(records), "Checking train images", "trained on")
         return cls(frozenset(record.digest for record in decoded if record.digest), complete=True)
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":

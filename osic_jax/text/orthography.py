@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from osic_jax.text.scoring import tokenize
+from osic_jax.data.text import tokenize
 
 _CURLY = "\u2019"
 _LETTERS = r"[^\W_][\w\u0300-\u036f]*+"

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
+from osic_jax.data.text import tokenize
 from osic_jax.text.orthography import is_turkish, tokenize_turkish
-from osic_jax.text.scoring import tokenize
 
 # The letters and marks of Thai, Lao, Burmese, Khmer, kana and Han, for a character class.
 UNSPACED = (

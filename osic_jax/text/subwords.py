@@ -75,7 +75,7 @@ class Subwords:
         return cls(_byte_pairs(sorted(pre_tokenizers.ByteLevel.alphabet()), []), learnt=True)
 
     @classmethod
-    def given(cls, content: bytes, name: str) -> "Subwords":
+    def from_file(cls, content: bytes, name: str) -> "Subwords":
         try:
             return cls(tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf")), learnt=False)
         except ValueError as error:

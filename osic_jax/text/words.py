@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
 from osic_jax.text import scripts
-from osic_jax.text.orthography import Orthography, joined_words
-from osic_jax.text.scoring import tokenize
+from osic_jax.text.orthography import Orthography
 from osic_jax.text.tokens import END, SPECIAL_WORDS, UNKNOWN, SpecialIds, Tokenizer
 
 # The scorer renames brackets and these signs. A caption shows them as they are written.
@@ -42,9 +42,6 @@ class Vocabulary:
         self.words, self.by_character = list(words), by_character
         self.orthography = orthography
         self.turkish = orthography.turkish
-        self.as_scored = [_SIGNS.get(word, word) for word in words]
-        # Whether each token is one word to the scorer too. "aujourd'hui" is two.
-        self.matches_scorer = not any(joined_words(word) for word in words)
         self._written = [_BRACKET.sub(lambda match: _BRACKETS[match[0]], word) for word in words]
         ids = {word: i for i, word in enumerate(words) if i > UNKNOWN}
         # A vocabulary of format 1 has only the scorer's names for the signs.

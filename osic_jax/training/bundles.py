@@ -1,6 +1,6 @@
 """Keeps a model's biases, gains and other small arrays end to end in two vectors while it trains.
 
-They are two thirds of its arrays, and each would cost the update kernels of its own. Checkpoints hold them apart.
+They are two thirds of its arrays, and each would cost a GPU kernels of its own. Only the optimiser knows of this.
 """
 
 import functools
@@ -13,13 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from osic_jax.model.parameters import BACKBONE, split_backbone
-
-HEAD_VECTORS = "vectors"
-
-
-def is_matrix(name: str) -> bool:
-    return name.endswith((".kernel", ".words"))
+from osic_jax.model.paths import BACKBONE, HEAD, MATRICES, as_backbone
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
@@ -35,24 +29,25 @@ _split.defvjp(lambda whole, sizes: (_split(whole, sizes), None), lambda _, __, p
 class Bundles:
     def __init__(self, shapes: Mapping[str, Any]) -> None:
         """`shapes` are those of the arrays that train."""
-        groups = split_backbone({name: like.shape for name, like in shapes.items() if not is_matrix(name)})
-        self._members = dict(zip((BACKBONE + HEAD_VECTORS, HEAD_VECTORS), groups, strict=True))
+        small = {path: like.shape for path, like in shapes.items() if path not in MATRICES}
+        self._members = as_backbone({"vectors": BACKBONE.select(small)}) | {"vectors": HEAD.select(small)}
 
-    def join(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def pack(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """On the host. `arrays` has all of a bundle's members, or none."""
-        joined = dict(arrays)
+        packed = dict(arrays)
         for bundle, members in self._members.items():
-            if parts := [np.ravel(joined.pop(name)) for name in members if name in joined]:
-                joined[bundle] = np.concatenate(parts)
-        return joined
+            if pieces := [np.ravel(packed.pop(path)) for path in members if path in packed]:
+                packed[bundle] = np.concatenate(pieces)
+        return packed
 
-    def part(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def unpack(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Within a program, or else on the host."""
-        parted = dict(arrays)
+        unpacked = dict(arrays)
         for bundle, members in self._members.items():
-            if bundle in parted:
-                whole, sizes = parted.pop(bundle), tuple(math.prod(shape) for shape in members.values())
-                traced = isinstance(whole, jax.core.Tracer)
-                pieces: Any = _split(whole, sizes) if traced else np.split(np.array(whole), np.cumsum(sizes)[:-1])
-                parted |= {name: x.reshape(shape) for (name, shape), x in zip(members.items(), pieces, strict=True)}
-        return parted
+            if bundle in unpacked:
+                whole = unpacked.pop(bundle)
+                sizes = tuple(math.prod(shape) for shape in members.values())
+                is_traced = isinstance(whole, jax.core.Tracer)
+                pieces: Any = _split(whole, sizes) if is_traced else np.split(np.array(whole), np.cumsum(sizes)[:-1])
+                unpacked |= {path: x.reshape(shape) for (path, shape), x in zip(members.items(), pieces, strict=True)}
+        return unpacked

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from osic_jax.errors import OsicError
 from osic_jax.model.osic import OSIC, OSICConfig
-from osic_jax.model.parameters import Blueprint, split_backbone
+from osic_jax.model.parameters import Blueprint
+from osic_jax.model.paths import BACKBONE, HEAD
 
 _TRACED_BATCH = 4096  # So large that the weights among a backward pass's inputs don't count.
 _LEFT_BY_REMAT = 0.3  # Of the activations: each block's input, and all of the largest block's.
@@ -23,13 +24,22 @@ class Plan(NamedTuple):
     estimate: float  # Bytes on each device.
 
 
+class Sizes(NamedTuple):
+    """In bytes. The last two are what the backward pass keeps for an image."""
+
+    state: float
+    gradients: float
+    encoder: float
+    decoder: float
+
+
 def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def check_size(shapes: Mapping[str, tuple[int, ...]], memory: float) -> None:
     """`memory` is that of all devices."""
-    backbone, head = (4 * sum(map(math.prod, part.values())) for part in split_backbone(shapes))
+    backbone, head = (4 * sum(map(math.prod, part.values())) for part in (BACKBONE.select(shapes), HEAD.select(shapes)))
     if (least := backbone + 4 * head) > 2 * memory:  # Twice, to refuse only what no setting could save.
         raise OsicError(
             f"This model has {(backbone + head) / 4e9:,.1f} billion parameters, and training it takes at least "
@@ -55,18 +65,13 @@ def decoder_bytes(model: OSICConfig, tokens: int) -> float:
     return 4 * tokens * (3 * model.vocabulary_size + model.decoder_layers * layer)
 
 
-def choose_plan(
-    asked: tuple[bool | None, int | None], images: int, sizes: tuple[float, float, float, float], memory: float
-) -> Plan:
-    """The quickest plan that fits, or else the smallest. `images` is a device's share of the batch.
-
-    `sizes` are the bytes of the state and of the gradients, and for an image those of the encoder and the decoder.
-    """
-    (remat, parts), (state, gradients, encoder, decoder) = asked, sizes
+def choose_plan(asked: tuple[bool | None, int | None], images: int, sizes: Sizes, memory: float) -> Plan:
+    """The quickest plan that fits, or else the smallest. `images` is a device's share of the batch."""
+    remat, parts = asked
 
     def plan(remat: bool, parts: int) -> Plan:
-        activations = images // parts * (encoder * (_LEFT_BY_REMAT if remat else 1) + decoder)
-        return Plan(remat, parts, state + gradients * (2 if parts > 1 else 1) + activations)
+        activations = images // parts * (sizes.encoder * (_LEFT_BY_REMAT if remat else 1) + sizes.decoder)
+        return Plan(remat, parts, sizes.state + sizes.gradients * (2 if parts > 1 else 1) + activations)
 
     counts = [parts] if parts else [count for count in range(1, images + 1) if images % count == 0]
     plans = [plan(each, count) for each in ((False, True) if remat is None else (remat,)) for count in counts]

@@ -1,4 +1,4 @@
-"""Carries a trained model over to another tokenizer. Only the decoder's table of tokens depends on it."""
+"""Carries a trained model over to another tokenizer. Only the decoder's weights for each token depend on it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from osic_jax.model.osic import token_axes
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import SPECIAL_WORDS, Tokenizer
 
-_ROWS, _BIAS = "decoder.words", "decoder.word_bias"
 _NOISE = 0.5  # Of the rows' own spread, so that new tokens differ as inputs from the first step.
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingModel:
     """The model that a run began from, where its tokens are not the run's. It is what step 0 scores and stores."""
 
     recipe: Recipe
-    table: dict[str, Any]
+    token_weights: dict[str, Any]
 
     @classmethod
-    def of(cls, recipe: Recipe, params: Mapping[str, Any]) -> "Start":
-        return cls(recipe, {name: params[name] for name in (_ROWS, _BIAS)})
+    def of(cls, recipe: Recipe, params: Mapping[str, Any]) -> "StartingModel":
+        return cls(recipe, {path: params[path] for path in token_axes(recipe.model)})
 
 
 def same_tokens(old: Tokenizer, new: Tokenizer) -> dict[int, int]:
@@ -37,11 +37,15 @@ def same_tokens(old: Tokenizer, new: Tokenizer) -> dict[int, int]:
     return found
 
 
-def carry_over(params: Mapping[str, Any], kept: Mapping[int, int], size: int, seed: int) -> dict[str, Any]:
-    """A token that is not `kept` starts near the mean, which is as likely as a rare word."""
-    old_rows, old_bias = np.asarray(params[_ROWS]), np.asarray(params[_BIAS])
-    rows = np.random.default_rng(seed).normal(old_rows.mean(0), _NOISE * old_rows.std(0), (size, old_rows.shape[1]))
-    bias = np.full(size, np.median(old_bias))
-    new, old = list(kept), list(kept.values())
-    rows[new], bias[new] = old_rows[old], old_bias[old]
-    return {**params, _ROWS: rows.astype(np.float32), _BIAS: bias.astype(np.float32)}
+def carry_over(params: Mapping[str, Any], kept: Mapping[int, int], recipe: Recipe) -> dict[str, Any]:
+    """`params` for the tokens of `recipe`. A token that is not `kept` starts near the mean, like a rare word."""
+    rng = np.random.default_rng(recipe.config.seed)
+    carried = dict(params)
+    for path, axis in token_axes(recipe.model).items():
+        old = np.moveaxis(np.asarray(params[path]), axis, 0)
+        shape = (len(recipe.tokenizer), *old.shape[1:])
+        is_bias = old.ndim == 1
+        new = np.full(shape, np.median(old)) if is_bias else rng.normal(old.mean(0), _NOISE * old.std(0), shape)
+        new[list(kept)] = old[list(kept.values())]
+        carried[path] = np.ascontiguousarray(np.moveaxis(new, 0, axis), np.float32)
+    return carried

@@ -1,135 +1,112 @@
-"""The training state, and the update that both objectives end with."""
+"""The optimiser: one optax chain, the layout in which it keeps the weights, and its state as checkpoints hold it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from osic_jax.config.sections import TrainOptions
-from osic_jax.model.parameters import Params, split_backbone
-from osic_jax.training.bundles import is_matrix
-from osic_jax.training.schedule import Schedule
+from osic_jax.model.parameters import Params
+from osic_jax.model.paths import BACKBONE, HEAD_KERNELS, MATRICES
+from osic_jax.training.bundles import Bundles
 
-_MUON = "matrices"  # The group that Muon updates.
-AVERAGE = "average"  # Beside the groups' moments: the weights' moving average.
+# By group: Adam's count, mu and nu, or Muon's count and mu. Each of mu and nu has an array for each parameter.
+Moments = dict[str, dict[str, Any]]
+
+_GROUPS = ("backbone", "head", "matrices")
+_STORED_FIELDS = ("count", "mu", "nu")
 _ADAM_STEP_SIZE = 0.2  # Its usual root mean square. Muon's is scaled to it, so that the two share a learning rate.
-_FIRST_LOSS_SCALE = 2.0**15
-_STEPS_BEFORE_DOUBLING = 2000
-_LOGGED = ("updates", "gradient_norm")
 
 
-class TrainState(NamedTuple):
-    params: Params  # Those that train: a frozen backbone is kept outside.
-    moments: dict[str, dict[str, Any]]  # By group: Adam's count, mu and nu, or Muon's count and mu.
-    counters: dict[str, Array]
-    totals: dict[str, Float[Array, ""]]  # Sums since the last line of the log. They stay on the device till then.
-    statistics: Params  # The model's state that no optimiser changes.
-
-
-def zero_totals(metrics: Sequence[str]) -> dict[str, Any]:
-    return {name: np.float32(0) for name in (*metrics, *_LOGGED)}
-
-
-def _groups(params: Mapping[str, Any], muon: bool) -> dict[str, dict[str, Any]]:
-    backbone, head = split_backbone(params)
-    matrices = {name: head.pop(name) for name in list(head) if muon and name.endswith(".kernel")}
-    return {name: group for name, group in (("backbone", backbone), ("head", head), (_MUON, matrices)) if group}
-
-
-def start_state(
-    params: Params, statistics: Params, metrics: Sequence[str], muon: bool, stored: Mapping[str, Any]
-) -> TrainState:
-    """A state for `params`, with whichever of its `moments`, `counters` and `totals` are `stored`."""
-
-    def new_moments(kind: str, group: Params) -> dict[str, Any]:
-        zeros = {name: np.zeros(value.shape, np.float32) for name, value in group.items()}
-        return {"count": np.int32(0), "mu": zeros} | ({} if kind == _MUON else {"nu": zeros})
-
-    def restore(name: str, fresh: dict[str, Any]) -> dict[str, Any]:
-        return {key: type(value)(stored.get(name, {}).get(key, value)) for key, value in fresh.items()}
-
-    known = stored.get("moments", {})
-    moments = {name: known.get(name) or new_moments(name, group) for name, group in _groups(params, muon).items()}
-    counters: dict[str, Any] = dict.fromkeys(("step", "skipped", "skipped_in_a_row", "finite_in_a_row"), np.int32(0))
-    counters["loss_scale"] = np.float32(_FIRST_LOSS_SCALE)
-    totals = restore("totals", zero_totals(metrics))
-    return TrainState(params, moments, restore("counters", counters), totals, statistics)
-
-
-def _adam(gradients: Params, moments: dict[str, Any]) -> tuple[Params, dict[str, Any]]:
-    steps, new = optax.scale_by_adam().update(gradients, optax.ScaleByAdamState(**moments))
-    return steps, new._asdict()  # type: ignore[attr-defined, return-value]
-
-
-def _muon(gradients: Params, moments: dict[str, Any]) -> tuple[Params, dict[str, Any]]:
-    """Muon (Jordan et al., 2024) steps along each matrix's momentum, made orthogonal."""
-    muon = optax.contrib.scale_by_muon(
-        weight_dimension_numbers=dict.fromkeys(gradients, optax.contrib.MuonDimensionNumbers())
-    )
-    steps, new = muon.update(gradients, muon.init(gradients)._replace(**moments))
-    steps = {name: step * _ADAM_STEP_SIZE * max(step.shape) ** 0.5 for name, step in steps.items()}
-    return steps, {name: getattr(new, name) for name in moments}
-
-
-def _norm(gradients: Params) -> Float[Array, ""]:
-    """Arrays of one shape are summed together, in one kernel."""
+def global_norm(gradients: Params) -> Float[Array, ""]:
+    """optax's takes a kernel or two for each array. Here arrays of one shape are summed together, in one."""
     by_shape: dict[tuple[int, ...], Array] = {}
     for gradient in gradients.values():
         by_shape[gradient.shape] = by_shape.get(gradient.shape, 0) + jnp.square(gradient)
     return jnp.sqrt(sum(squares.sum() for squares in by_shape.values()))
 
 
-@dataclass(frozen=True)
+def _muon() -> optax.GradientTransformation:
+    """Muon (Jordan et al., 2024) steps along each matrix's momentum, made orthogonal."""
+
+    def dimensions(gradients: Params) -> Any:
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), gradients)
+
+    def like_adams(step: Any, _: Any) -> Array:
+        return step * _ADAM_STEP_SIZE * max(step.shape) ** 0.5
+
+    return optax.chain(
+        optax.contrib.scale_by_muon(weight_dimension_numbers=dimensions), optax.stateless_with_tree_map(like_adams)
+    )
+
+
 class Optimiser:
-    """AdamW or Muon, with clipping. The rate follows from the step alone, so a restored state can't override it."""
+    """AdamW or Muon, with clipping. It works on weights that `pack` has laid out, and `unpack` gives the model's."""
 
-    options: TrainOptions
-    schedule: Schedule
-    scales_loss: bool  # Keeps float16 gradients from underflowing.
+    def __init__(self, options: TrainOptions, shapes: Mapping[str, Any]) -> None:
+        """`shapes` are those of the parameters that train."""
+        self._options = options
+        bundles = Bundles(shapes)
+        self.pack = bundles.pack
+        self.unpack = bundles.unpack
 
-    def loss_scale(self, state: TrainState) -> Float[Array, ""] | float:
-        return state.counters["loss_scale"] if self.scales_loss else 1.0
+    def _group_of(self, path: str) -> str:
+        if path in BACKBONE:
+            return "backbone"
+        return "matrices" if self._options.optimiser == "muon" and path in HEAD_KERNELS else "head"
 
-    def update(
-        self, state: TrainState, gradients: Params, metrics: Mapping[str, Array], statistics: Params
-    ) -> TrainState:
-        """`gradients` are those of the loss times `loss_scale`. If anything is not finite, nothing is learnt."""
-        counters, options = state.counters, self.options
-        norm = _norm(gradients) / self.loss_scale(state)
-        clip = options.clip_norm / jnp.maximum(norm, options.clip_norm) if options.clip_norm else 1
-        gradients = optax.tree.scale(clip / self.loss_scale(state), gradients)
+    def chain(self, params: Params, rate: Float[ArrayLike, ""], norm: Float[ArrayLike, ""]) -> Any:
+        """For a gradient of that `norm`. The rate is no part of the state, so a restored state can't override it."""
+        options = self._options
+        groups = {path: self._group_of(path) for path in params}
+        scalings = {"backbone": optax.scale_by_adam(), "head": optax.scale_by_adam(), "matrices": _muon()}
+        return optax.chain(
+            optax.scale(options.clip_norm / jnp.maximum(norm, options.clip_norm) if options.clip_norm else 1),
+            optax.partition({group: scalings[group] for group in groups.values()}, groups),
+            optax.add_decayed_weights(options.weight_decay, {path: path in MATRICES for path in params}),
+            optax.masked(optax.scale(options.backbone_rate_scale), {path: path in BACKBONE for path in params}),
+            optax.scale_by_learning_rate(rate),
+        )
 
-        # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
-        good = jnp.isfinite(norm + metrics["loss"]) & (counters["skipped_in_a_row"] < options.max_skipped_steps)
-        params, moments = {}, {}
-        rate = self.schedule.learning_rate(counters["step"])
-        for kind, group in _groups(gradients, _MUON in state.moments).items():
-            steps, new = (_muon if kind == _MUON else _adam)(group, state.moments[kind])
-            moments[kind] = optax.tree.where(good, new, state.moments[kind])
-            group_rate = rate * (options.backbone_rate_scale if kind == "backbone" else 1)
-            for name, step in steps.items():
-                value = state.params[name]
-                decay = options.weight_decay * value if is_matrix(name) else 0
-                params[name] = jnp.where(good, value - group_rate * (step + decay), value)
-        if options.average:
-            # Random first weights are forgotten quickly. A trained model's are worth staying near.
-            limit = 1 if options.init_from else (1 + counters["step"]) / (10 + counters["step"])
-            decay = jnp.minimum(options.average, limit)
-            moments[AVERAGE] = {"params": optax.incremental_update(params, state.moments[AVERAGE]["params"], 1 - decay)}
-        added: dict[str, Any] = {**metrics, "updates": 1, "gradient_norm": norm}
-        totals = {name: total + jnp.where(good, added[name], 0) for name, total in state.totals.items()}
+    def state_from(self, params: Params, stored: Mapping[str, Any]) -> optax.OptState:
+        """On the host. A group without `stored` moments, such as a backbone that was frozen until now, starts at 0."""
+        moments = _with_each_moment(self.pack, {group: stored[group] for group in _GROUPS if group in stored})
 
-        finite_in_a_row = jnp.where(good, counters["finite_in_a_row"] + 1, 0)
-        growth = jnp.where(good, jnp.where(finite_in_a_row % _STEPS_BEFORE_DOUBLING == 0, 2, 1), 0.5)
-        counters = {
-            "step": counters["step"] + 1,
-            "skipped": counters["skipped"] + ~good,
-            "skipped_in_a_row": jnp.where(good, 0, counters["skipped_in_a_row"] + 1),
-            "finite_in_a_row": finite_in_a_row,
-            "loss_scale": jnp.maximum(counters["loss_scale"] * (growth if self.scales_loss else 1), 1),
-        }
-        return TrainState(params, moments, counters, totals, optax.tree.where(good, statistics, state.statistics))
+        def fill(path: jax.tree_util.KeyPath, fresh: Any) -> Any:
+            group, field, parameter = _place_of(path)
+            if group in moments and field in _STORED_FIELDS:
+                return moments[group][field][parameter] if parameter else moments[group][field]
+            return np.zeros(params[parameter].shape, np.float32) if parameter else np.asarray(fresh)
+
+        # With the real shapes, `init` would compile a program for each, and take the device's memory.
+        stand_ins: Any = dict.fromkeys(params, np.zeros((1, 1), np.float32))
+        return jax.tree.map_with_path(fill, self.chain(params, rate=0.0, norm=0.0).init(stand_ins))
+
+    def moments_of(self, state: optax.OptState) -> Moments:
+        """Under names of our own, so that a checkpoint doesn't depend on how optax nests its state."""
+        moments: Moments = {}
+        for path, array in jax.tree.leaves_with_path(state):
+            group, field, parameter = _place_of(path)
+            if parameter:
+                moments.setdefault(group, {}).setdefault(field, {})[parameter] = array
+            elif field in _STORED_FIELDS:
+                moments.setdefault(group, {})[field] = array
+        return _with_each_moment(self.unpack, moments)
+
+
+def _place_of(path: jax.tree_util.KeyPath) -> tuple[str, str, str | None]:
+    """The group, the field and the parameter, if any, that an array of optax's state belongs to."""
+    group, *parameter = (str(key.key) for key in path if isinstance(key, jax.tree_util.DictKey))
+    field = [key.name for key in path if isinstance(key, jax.tree_util.GetAttrKey)][-1]
+    return group, field, parameter[0] if parameter else None
+
+
+def _with_each_moment(change: Callable[[Params], Params], moments: Moments) -> Moments:
+    return {
+        group: {field: value if field == "count" else change(value) for field, value in fields.items()}
+        for group, fields in moments.items()
+    }

@@ -1,49 +1,50 @@
-"""What a drawn caption earns, and what that is compared with."""
+"""What a drawn caption earns. Every reward takes texts and runs on the host, called from within the compiled step."""
 
+import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from osic_jax.config import Component, blaming, is_code
 from osic_jax.config.sections import SCSTOptions
+from osic_jax.data.text import tokenize
+from osic_jax.devices import Layout
 from osic_jax.errors import OsicError
 from osic_jax.metrics.cider import CiderD
-from osic_jax.metrics.device_cider import DeviceCider
+from osic_jax.metrics.statistics import has_bad_ending
 from osic_jax.text.orthography import tokenize_turkish
-from osic_jax.text.scoring import tokenize
-from osic_jax.text.scripts import by_character
+from osic_jax.text.scripts import Splitter, by_character
 from osic_jax.text.tokens import Tokenizer
-from osic_jax.text.words import Vocabulary
 
-HostReward = Callable[[Int[np.ndarray, "n"], Int[np.ndarray, "n L"]], Float[np.ndarray, "n"]]
-
-# The device pads every image's references to the most and the longest. Past this many words the host is quicker.
-_MOST_PADDED_WORDS = 10_000
+# From images, their captions, and whether each caption ended before the limit of length.
+Reward = Callable[[list[int], list[str], Bool[np.ndarray, "n"]], Float[np.ndarray, "n"]]
 
 
-def _cider(references: Sequence[Sequence[str]], tokenizer: Tokenizer) -> DeviceCider | HostReward:
+class Earned(NamedTuple):
+    reward: Float[Array, "B M"]
+    words: Float[Array, "B M"]
+    ends_badly: Float[Array, "B M"]
+
+
+def _splitter(tokenizer: Tokenizer) -> Splitter:
+    if tokenizer.by_character:
+        return by_character
+    return tokenize_turkish if tokenizer.turkish else tokenize
+
+
+def _cider(references: Sequence[Sequence[str]], split: Splitter) -> Reward:
     """CIDEr-D against the training references, with the end token counted as a word."""
-    split = by_character if tokenizer.by_character else tokenize_turkish if tokenizer.turkish else tokenize
-    special = tokenizer.special
     cider = CiderD([list(map(split, texts)) for texts in references], end_token=True)
-    if isinstance(tokenizer, Vocabulary) and tokenizer.matches_scorer:  # So no text is needed.
-        on_device = DeviceCider.of(cider, tokenizer.as_scored, special)
-        if np.prod(on_device.padded) <= _MOST_PADDED_WORDS:
-            return on_device
-
-    def reward(images: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        captions = [split(tokenizer.decode(row)) for row in tokens.tolist()]
-        return cider.score(images.tolist(), captions, ended=(tokens == special.end).any(-1))
-
-    return reward
+    return lambda images, captions, ended: cider.score(images, list(map(split, captions)), ended)
 
 
-def _own(component: Component, references: Sequence[Sequence[str]], tokenizer: Tokenizer) -> HostReward:
+def _users(component: Component, references: Sequence[Sequence[str]]) -> Reward:
     function = component.make([list(texts) for texts in references])
 
-    def of_texts(images: list[int], captions: list[str]) -> np.ndarray:
+    def reward(images: list[int], captions: list[str], ended: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:
         with blaming(str(component)):
             found = np.asarray(function(images, captions), np.float32)
         if found.shape != (len(captions),):
@@ -52,23 +53,51 @@ def _own(component: Component, references: Sequence[Sequence[str]], tokenizer: T
             raise OsicError(f"{component} gave no finite number for {captions[np.isfinite(found).argmin()]!r}.")
         return found
 
-    of_texts([0, 0, len(references) - 1], [references[0][0], references[-1][0], references[-1][0]])  # Fail early.
-    return lambda images, tokens: of_texts(images.tolist(), list(map(tokenizer.decode, tokens.tolist())))
+    # So that a fault shows before slow work.
+    reward([0, 0, len(references) - 1], [references[0][0], references[-1][0], references[-1][0]], np.ones(3, bool))
+    return reward
 
 
-def make_reward(
-    options: SCSTOptions, references: Sequence[Sequence[str]], tokenizer: Tokenizer
-) -> DeviceCider | HostReward:
-    if is_code(options.reward):
-        return _own(Component("reward", options.reward, options.options), references, tokenizer)
-    return _cider(references, tokenizer)
+class HostReward:
+    def __init__(
+        self, options: SCSTOptions, references: Sequence[Sequence[str]], tokenizer: Tokenizer, layout: Layout
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._layout = layout
+        self._split = _splitter(tokenizer)
+        if is_code(options.reward):
+            self._reward = _users(Component("reward", options.reward, options.options), references)
+        else:
+            self._reward = _cider(references, self._split)
+        self._lock = threading.Lock()  # Each device calls from a thread of its own.
+        self.failure: Exception | None = None
 
+    def __call__(self, images: Int[Array, "B"], tokens: Int[Array, "B M L"]) -> Earned:
+        """Within a compiled program. Each device hands its own rows to its own host."""
 
-def against_baseline(rewards: Float[Array, "B M"], baseline: str) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
-    """The samples' rewards and their baselines. With `greedy`, the last column is the greedy caption's."""
-    if baseline == "greedy":
-        return rewards[:, :-1], jnp.broadcast_to(rewards[:, -1:], rewards[:, :-1].shape)
-    total, count = rewards.sum(1, keepdims=True), rewards.shape[1]
-    if baseline == "leave_one_out":
-        return rewards, (total - rewards) / (count - 1)
-    return rewards, jnp.broadcast_to(total / count, rewards.shape)
+        def of_own_rows(images: Int[Array, "b"], tokens: Int[Array, "b M L"]) -> Float[Array, "b M 3"]:
+            result = jax.ShapeDtypeStruct((*tokens.shape[:2], len(Earned._fields)), np.float32)
+            return jax.pure_callback(self._or_nan, result, images, tokens)
+
+        found = self._layout.on_each_device(of_own_rows)(images, tokens)
+        return Earned(found[..., 0], found[..., 1], found[..., 2])
+
+    def _or_nan(self, images: Int[Array, "b"], tokens: Int[Array, "b M L"]) -> Float[np.ndarray, "b M 3"]:
+        """Raising here would leave the other devices waiting. NaN has them all skip the step, and the loop raises."""
+        with self._lock:
+            if self.failure is None:
+                try:
+                    return self.on_host(np.asarray(images), np.asarray(tokens))
+                except Exception as error:
+                    self.failure = error
+        return np.full((*tokens.shape[:2], len(Earned._fields)), np.nan, np.float32)
+
+    def on_host(self, images: Int[np.ndarray, "b"], tokens: Int[np.ndarray, "b M L"]) -> Float[np.ndarray, "b M 3"]:
+        """The fields of `Earned`, along the last axis."""
+        rows = tokens.reshape(-1, tokens.shape[-1])
+        captions = list(map(self._tokenizer.decode, rows.tolist()))
+        ended = (rows == self._tokenizer.special.end).any(-1)
+        rewards = self._reward(images.repeat(tokens.shape[1]).tolist(), captions, ended)
+        words = list(map(self._split, captions))
+        columns = [rewards, list(map(len, words)), list(map(has_bad_ending, words))]
+        return np.array(columns, np.float32).T.reshape(*tokens.shape[:2], -1)

@@ -16,7 +16,7 @@ from osic_jax.errors import OsicError
 class Schedule:
     options: TrainOptions
     steps_per_epoch: int
-    thaw_step: int  # The backbone is frozen before it.
+    unfreeze_step: int  # The backbone is frozen before it.
 
     @classmethod
     def of(cls, config: Config, images: int) -> "Schedule":
@@ -56,6 +56,11 @@ class Schedule:
     def sampling_probability(self, step: Int[ArrayLike, ""]) -> Float[Array, ""]:
         rises = jnp.floor_divide(step, self.steps_per_epoch * self.options.sampling_every)
         return jnp.minimum(self.options.sampling_increase * rises, 1)
+
+    def average_decay(self, step: Int[ArrayLike, ""]) -> Float[Array, ""]:
+        """Random first weights are forgotten quickly. A trained model's are worth staying near."""
+        limit = 1 if self.options.init_from else (1 + step) / (10 + step)
+        return jnp.minimum(self.options.average, limit)
 
     def validates_at(self, step: int) -> bool:
         def due(step: int) -> int:

@@ -1,14 +1,34 @@
-"""Turns SIGTERM and Ctrl-C into a request that the loop answers between steps."""
+"""What ends a run early: validation that has stopped improving, SIGTERM or Ctrl-C."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from osic_jax.config.sections import TrainOptions
 
 Item = TypeVar("Item")
+
+
+class Patience:
+    def __init__(self, options: TrainOptions, stored: Mapping[str, Any]) -> None:
+        self._options = options
+        self.peak = float(stored.get("peak", -1))  # The best CIDEr of the weights that were trained in this run.
+        self.stale = int(stored.get("stale", 0))  # Validations since then.
+
+    @property
+    def has_run_out(self) -> bool:
+        return 0 < self._options.patience <= self.stale
+
+    def note(self, step: int, cider: float) -> None:
+        # A young average is mostly the starting model. A new language scores 0 for a while.
+        if step * (1 - self._options.average) < 1 or not cider:
+            return
+        self.stale = 0 if cider > self.peak else self.stale + 1
+        self.peak = max(self.peak, cider)
 
 
 class Interrupted(SystemExit):
@@ -22,6 +42,7 @@ class StopRequest:
 
 @contextlib.contextmanager
 def listening_for_stop() -> Iterator[StopRequest]:
+    """Turns the signals into a request that the loop answers between steps."""
     request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:

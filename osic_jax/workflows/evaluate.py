@@ -17,8 +17,8 @@ from osic_jax.inference.split_decoder import ByBackbone, SplitDecoder
 from osic_jax.metrics.extra import ExtraMetrics, describe_captions
 from osic_jax.metrics.scoring import Scored, score_systems
 from osic_jax.model.layers import Compute
-from osic_jax.runs.documents import FORMAT_VERSION
 from osic_jax.runs.members import open_members
+from osic_jax.runs.migrations import FORMAT_VERSION
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.scores import evaluation_folder, write_captions, write_scores
 from osic_jax.runs.trained import ModelName, TrainedModel

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Example, Problem
+from osic_jax.data.records import DataFault, Example
 from osic_jax.data.sources.discover import format_of_file
 from osic_jax.data.sources.listing import Counted, Item
 from osic_jax.data.sources.names import caption_key, meaning
@@ -62,7 +62,7 @@ def _is_json_table(head: str) -> bool:
 def _results(items: Iterable[Item]) -> list[Result]:
     results = []
     for item in items:
-        if isinstance(item, Problem | Counted):  # Leaving a row out would change the score.
+        if isinstance(item, DataFault | Counted):  # Leaving a row out would change the score.
             raise OsicError(f"{item.where}: {item.what}. Mend that row of the results.")
         if isinstance(item, Example):
             name = item.image if isinstance(item.image, str) else item.name

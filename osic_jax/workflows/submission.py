@@ -9,7 +9,7 @@ from osic_jax.console import say, warn
 from osic_jax.data.records import Record
 from osic_jax.data.sources.coco_images import read_images_to_caption
 from osic_jax.data.sources.folders import walk
-from osic_jax.data.sources.verdicts import judge
+from osic_jax.data.sources.image_checks import check_images
 from osic_jax.errors import OsicError
 from osic_jax.files import fresh_partial_beside
 
@@ -76,8 +76,8 @@ def _find_images(data: Path, tree: Sequence[tuple[Path, list[str]]], split: str)
 
 def _check_images(data: Path, split: str, records: Sequence[Record]) -> None:
     images = [record.image for record in records]
-    verdicts = judge(images, f"Checking {split} images", f"{data.absolute()}:{split}", thorough=False)
-    faults = [f"  {image.name}: {v.fault}" for image, v in zip(images, verdicts, strict=True) if v.fault]
+    checks = check_images(images, f"Checking {split} images", f"{data.absolute()}:{split}", thorough=False)
+    faults = [f"  {image.name}: {v.fault}" for image, v in zip(images, checks, strict=True) if v.fault]
     if faults:
         title = f"{len(faults):,} of the {len(images):,} {split} images cannot be read:"
         raise OsicError("\n".join([title, *faults[:_SHOWN], "A submission needs them all. Replace the files."]))

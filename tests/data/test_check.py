@@ -193,7 +193,7 @@ def test_pictures_that_are_altered_to_be_seen_are_counted(data):
     icon.save(data / "0.jpg", "PNG")
     for name, level in (("1.jpg", 3000), ("2.jpg", 4000), ("3.jpg", 50_000)):
         Image.new("I;16", (8, 8), level).save(data / name, "PNG")
-    for _ in range(2):  # The second time, verdicts may be remembered.
+    for _ in range(2):  # The second time, checks may be remembered.
         notes = "\n".join(examine(opened(data), DataOptions(path=str(data))).notes)
         assert re.search(r"1 of the pictures, such as \S*0.jpg, .* transparent", notes)
         assert re.search(r"2 of the pictures, such as \S*1.jpg, are 16-bit", notes)

@@ -5,7 +5,7 @@ from data_builders import ids, picture, write
 
 from osic_jax.cli import main
 from osic_jax.config import Config, DataOptions
-from osic_jax.config.succession import inherit
+from osic_jax.config.inheritance import inherit
 from osic_jax.data.sources.dataset import open_dataset, with_extra_train
 from osic_jax.errors import OsicError
 

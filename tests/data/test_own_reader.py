@@ -1,3 +1,4 @@
+import io
 import sys
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def test_the_example(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         exif = Image.Exif()
         exif[0x010E], exif[0x013B] = text.encode(), "Someone"
-        Image.new("RGB", (8, 8)).save(tmp_path / name, exif=exif)
+        Image.open(io.BytesIO(picture(name))).save(tmp_path / name, exif=exif)
     assert captions(tmp_path, format="examples.reader:read") == expected
     assert len({name[0] for name in ids(opened(tmp_path, format="examples.reader:read"))["val"]}) == 1
     assert captions(tmp_path, format="examples.reader:read", options=(("tag", "Artist"),))["0/0.jpg"] == ["Someone"]

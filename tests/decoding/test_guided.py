@@ -3,21 +3,23 @@
 import functools
 import itertools
 import re
+from collections import Counter
 
 import jax
 import jax.extend
 import numpy as np
 import pytest
 import tokenizers
-from test_search import LENGTH, problem, unpadded
+from test_search import LENGTH, task, unpadded
 from tokenizers import decoders, models, pre_tokenizers
 
 from osic_jax.backbones.dinov2.model import Dinov2Config
 from osic_jax.config import Config
 from osic_jax.decoding.beam import guided_beam_search
+from osic_jax.decoding.nucleus import guided_sample
 from osic_jax.decoding.policy import BANNED
 from osic_jax.errors import OsicError
-from osic_jax.inference.control import Control
+from osic_jax.inference.guidance import Guidance
 from osic_jax.inference.search import SearchOptions, make_guided_search
 from osic_jax.inference.spelling import token_bytes
 from osic_jax.runs.recipe import Recipe
@@ -55,7 +57,7 @@ def recipe_of(tokenizer, max_words=LENGTH, **decode):
 
 @functools.partial(jax.jit, static_argnames="beams")
 def search(tables, guide, beams):
-    return guided_beam_search(problem(tables, beams), 1.0, guide)
+    return guided_beam_search(task(tables, beams), 1.0, guide)
 
 
 def is_allowed(tokenizer, tokens, prefix, size):
@@ -88,12 +90,12 @@ def gains_of(table, caption):
     ],
 )
 def test_the_search_equals_brute_force(name, prefix, size):
-    tokenizer, control = TOKENIZERS[name], Control(recipe_of(TOKENIZERS[name]))
-    start, tables = control.prefix(prefix), np.random.default_rng(0).normal(0, 1.5, (1, SIZE**LENGTH, SIZE))
-    given, guide, tables = tuple(start.tokens), control.guide(start, size), np.float32(tables)
+    tokenizer, guidance = TOKENIZERS[name], Guidance(recipe_of(TOKENIZERS[name]))
+    start, tables = guidance.prefix(prefix), np.random.default_rng(0).normal(0, 1.5, (1, SIZE**LENGTH, SIZE))
+    given, guide, tables = tuple(start.tokens), guidance.guide(start, size), np.float32(tables)
     # Padded alike, so that the cases share their programs.
     guide = guide._replace(
-        wording=jax.tree.map(lambda x: np.pad(x, [(0, 20 - n) for n in x.shape]) if x.ndim else x, guide.wording),
+        written=jax.tree.map(lambda x: np.pad(x, [(0, 20 - n) for n in x.shape]) if x.ndim else x, guide.written),
         rules=guide.rules._replace(spellings=np.pad(guide.rules.spellings, [(0, 0), (0, 12)])[:, :12]),
     )
     allowed = functools.cache(lambda tokens: is_allowed(tokenizer, tokens, prefix, size))
@@ -156,27 +158,27 @@ CHINESE = Vocabulary().grown(["一只狗在跑"], 1)
     ],
 )
 def test_a_caption_starts_as_the_user_wrote(tokenizer, prefix, rest, sentences, words):
-    control = Control(recipe_of(tokenizer, 6, sentences=sentences))
-    control.guide(start := control.prefix(prefix), 0)
+    guidance = Guidance(recipe_of(tokenizer, 6, sentences=sentences))
+    guidance.guide(start := guidance.prefix(prefix), 0)
     row = np.array([*tokenizer.encode(prefix.strip() + " " * (tokenizer is WORDS) + rest), END])
-    caption, found = control.read(start, row, np.log(np.where(np.arange(len(row)) < len(start.tokens), 1, 0.5)))
+    caption, found = guidance.read(start, row, np.log(np.where(np.arange(len(row)) < len(start.tokens), 1, 0.5)))
     assert caption == words.replace("|", "" if tokenizer is CHINESE else " ")
     assert [word for word, _ in found] == words.split("|") and found[0].probability == 1
     assert np.prod([p for _, p in found]) == pytest.approx(0.5 ** (len(row) - 1 - len(start.tokens)))
 
 
 def test_a_prefix_that_cannot_be_kept_is_refused_and_an_unknown_word_is_named(capsys):
-    control = Control(recipe_of(WORDS, 6))
-    assert control.prefix("a Zebra").tokens[1] == UNKNOWN and "Zebra" in capsys.readouterr().err
+    guidance = Guidance(recipe_of(WORDS, 6))
+    assert guidance.prefix("a Zebra").tokens[1] == UNKNOWN and "Zebra" in capsys.readouterr().err
     for prefix, message in [
         ("a " * 7, "7 words.* at most 6"),
         ("A dog, a DOG", "itself repeats"),
         ("\udcff", "not text"),
     ]:
         with pytest.raises(OsicError, match=message):
-            control.guide(control.prefix(prefix), 2)
+            guidance.guide(guidance.prefix(prefix), 2)
     with pytest.raises(OsicError, match="tokens"):
-        Control(recipe_of(SUBWORDS, 6)).prefix("Quetzalcoatlus")
+        Guidance(recipe_of(SUBWORDS, 6)).prefix("Quetzalcoatlus")
 
 
 def test_no_array_of_a_search_grows_faster_than_the_captions_length():
@@ -194,9 +196,45 @@ def test_no_array_of_a_search_grows_faster_than_the_captions_length():
             "model.decoder.layers": 1,
         }
         recipe = Recipe(Config.of(small | {"data.max_words": max_words}), Dinov2Config(8, 1, 1, 4, 2, 2), WORDS)
-        control, blueprint = Control(recipe), recipe.blueprint()
+        guidance, blueprint = Guidance(recipe), recipe.blueprint()
         guided = make_guided_search(blueprint.bind, SearchOptions.of(recipe))
-        pixels, guide = np.zeros((2, 4, 4, 3), np.uint8), control.guide(control.prefix("a"), 2)
+        pixels, guide = np.zeros((2, 4, 4, 3), np.uint8), guidance.guide(guidance.prefix("a"), 2)
         return sum(sizes(guided.trace(blueprint.shapes, pixels, guide).jaxpr.jaxpr))
 
     assert total(200) < 2 * total(100)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "prefix", "size"), [(1.0, 1.0, "", 0), (0.6, 0.8, "", 0), (0.7, 1.0, "b", 1)]
+)
+def test_samples_follow_the_models_probabilities(temperature, top_p, prefix, size):
+    tokenizer, count = TOKENIZERS["words"], 20_000
+    guidance = Guidance(recipe_of(tokenizer))
+    start = guidance.prefix(prefix)
+    tables = np.random.default_rng(0).normal(0, 2.5, (1, SIZE**LENGTH, SIZE)).astype(np.float32)
+
+    def chances(caption, chance):
+        """Of every caption that goes on from this one."""
+        if END in caption or len(caption) == LENGTH:
+            return {caption: chance}
+        tokens = [*range(UNKNOWN + 1, SIZE), *[END] * bool(caption)]
+        weights = {t: np.exp(list(gains_of(tables[0], (*caption, t)))[-1] / temperature) for t in tokens}
+        kept, total = {}, sum(weights.values())
+        for token in sorted(weights, key=weights.get, reverse=True):
+            if sum(kept.values()) < top_p * total:
+                kept[token] = weights[token]
+        kept = {t: weight for t, weight in kept.items() if is_allowed(tokenizer, (*caption, t), prefix, size)}
+        following = (chances((*caption, t), chance * weight / sum(kept.values())) for t, weight in kept.items())
+        return {whole: each for found in following for whole, each in found.items()}
+
+    def draw(guide):
+        return guided_sample(task(tables, count), jax.random.key(0)[None], temperature, top_p, guide)[0]
+
+    expected = chances(tuple(start.tokens), 1.0)
+    tokens, log_probs = jax.device_get(jax.jit(draw)(guidance.guide(start, size)))
+    found = Counter(map(unpadded, tokens[0]))
+    assert found.keys() <= expected.keys() and len(found) > 5
+    for caption, chance in expected.items():
+        assert abs(found[caption] - count * chance) < 5 * (count * chance) ** 0.5 + 3
+    own = [sum(list(gains_of(tables[0], unpadded(row)))[len(start.tokens) :]) for row in tokens[0, :20]]
+    np.testing.assert_allclose(log_probs[0, :20], own, atol=1e-4)

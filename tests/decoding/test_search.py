@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from osic_jax.decoding.beam import beam_search
-from osic_jax.decoding.policy import Problem, ban
+from osic_jax.decoding.policy import DecodingTask, ban
 from osic_jax.decoding.sampling import draw, sample
 from osic_jax.text.tokens import END, PAD, START, UNKNOWN, SpecialIds
 
@@ -24,7 +24,7 @@ def random_tables(images, seed=0):
     return np.random.default_rng(seed).normal(0, 1.5, (images, SIZE**LENGTH, SIZE)).astype(np.float32)
 
 
-def problem(tables, rows, special=SpecialIds()):
+def task(tables, rows, special=SpecialIds()):
     tables, image = jnp.asarray(tables), jnp.arange(len(tables))[:, None]
 
     def step(cache, tokens, position, lineage):
@@ -33,7 +33,7 @@ def problem(tables, rows, special=SpecialIds()):
         return tables[image, prefix @ tables.shape[-1] ** jnp.arange(LENGTH)], cache
 
     shape = (len(tables), rows, LENGTH)
-    return Problem(step, jnp.zeros(shape, jnp.int32), shape, special)
+    return DecodingTask(step, jnp.zeros(shape, jnp.int32), shape, special)
 
 
 def brute_force(table):
@@ -54,7 +54,7 @@ def unpadded(row):
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
 def test_a_wide_beam_equals_brute_force(penalty):
     tables = random_tables(3)
-    found = jax.device_get(beam_search(problem(tables, 128), penalty))
+    found = jax.device_get(beam_search(task(tables, 128), penalty))
     for table, tokens, log_probs in zip(tables, *found, strict=True):
         exact = brute_force(table)
         ranked = sorted(exact, key=lambda caption: -exact[caption] / len(caption) ** penalty)
@@ -65,8 +65,8 @@ def test_a_wide_beam_equals_brute_force(penalty):
 def test_a_narrow_beam_scores_its_captions_exactly_whatever_its_batch():
     tables = random_tables(8)
     tables[0, :, END] += 9  # Ends at once, while the loop goes on for the others.
-    together = jax.device_get(beam_search(problem(tables, 2)))
-    alone = beam_search(problem(tables[:1], 2))
+    together = jax.device_get(beam_search(task(tables, 2)))
+    alone = beam_search(task(tables[:1], 2))
     np.testing.assert_array_equal(alone.tokens[0], together.tokens[0])
     for table, tokens, log_probs in zip(tables, *together, strict=True):
         exact = brute_force(table)
@@ -76,12 +76,12 @@ def test_a_narrow_beam_scores_its_captions_exactly_whatever_its_batch():
 def test_when_no_beam_ends_the_caption_is_cut_and_the_last_word_is_allowed():
     tables = np.zeros_like(random_tables(1))
     tables[..., [PAD, START, UNKNOWN, END, SIZE - 1]] = [20, 20, 20, -20, 5]
-    assert beam_search(problem(tables, 2)).tokens[0, 0].tolist() == [SIZE - 1] * LENGTH
+    assert beam_search(task(tables, 2)).tokens[0, 0].tolist() == [SIZE - 1] * LENGTH
 
 
 def test_samples_follow_the_models_distribution():
     tables, count = random_tables(1), 20_000
-    found = jax.device_get(sample(problem(tables, count), jax.random.split(jax.random.key(0), 1)))
+    found = jax.device_get(sample(task(tables, count), jax.random.split(jax.random.key(0), 1)))
     exact, captions = brute_force(tables[0]), [unpadded(row) for row in found.tokens[0]]
     np.testing.assert_allclose(found.log_probs[0], [exact[caption] for caption in captions], atol=1e-4)
     seen = Counter(captions)
@@ -99,7 +99,7 @@ def test_extreme_random_numbers_never_draw_a_banned_word(uniform):
 def test_the_ids_that_end_and_are_banned_are_data():
     tables, special = random_tables(3), SpecialIds(pad=6, start=5, end=0, banned=(6, 5, 2))
     keys = jax.random.split(jax.random.key(0), 3)
-    for found in (beam_search(problem(tables, 8, special)), sample(problem(tables, 50, special), keys)):
+    for found in (beam_search(task(tables, 8, special)), sample(task(tables, 50, special), keys)):
         rows = ["".join(map(str, row)) for row in found.tokens.reshape(-1, LENGTH).tolist()]
         assert all(re.fullmatch("[134]+(06*)?", row) for row in rows) and any("0" in row for row in rows)
 

@@ -13,6 +13,7 @@ from PIL import Image
 from osic_jax import Captioner
 from osic_jax.cli import main
 from osic_jax.inference.outputs import CSV_HEADER, csv_row
+from osic_jax.runs.trained import open_model
 
 
 @pytest.fixture
@@ -85,3 +86,15 @@ def test_sidecars_are_never_overwritten_and_are_read_back(caption, captioner, pi
     assert caption("--sidecar", ".") == (0, b"")
     Path("new.txt").unlink()
     assert caption("--sidecar", ".") == (0, f"new.png\t{expected['new.png'][0]}\n".encode())
+
+
+def test_samples_follow_the_seed_and_a_cold_one_is_the_greedy_caption(caption, exports, pictures):
+    def sampled(*flags):
+        return [entry["caption"] for entry in json.loads(caption(*pictures[:1] * 4, "--json", "--sample", *flags)[1])]
+
+    assert sampled("--seed", 1) == sampled("--seed", 1) != sampled("--seed", 2) and len(set(sampled())) > 1
+    model = open_model(exports["a"], overrides={"decode.beam_size": 1})
+    greedy = Captioner(model.recipe, model.params)(pictures[0])
+    assert sampled("--temperature", 1e-4) == sampled("--top-p", 1e-4) == [greedy] * 4
+    for flags in (["--seed", 1], ["--sample", "--top-p", 0], ["--sample", "--temperature", "nan"]):
+        assert caption(pictures[0], *flags)[0] == 2

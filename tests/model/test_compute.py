@@ -11,11 +11,11 @@ from osic_jax import Swin, SwinConfig
 from osic_jax.config import Config
 from osic_jax.inference.search import inference_compute
 from osic_jax.model import layers
-from osic_jax.model.kernels import fused_attention, narrow
+from osic_jax.model.kernels import fused_attention, half_precision
 from osic_jax.model.kernels.products import batched_product, bfloat16_product
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
-from osic_jax.training.learner import choose_compute
+from osic_jax.training.trainer import choose_compute
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +108,12 @@ def test_the_16_bit_norm_and_softmax_have_the_values_and_gradients_of_jaxs(dtype
     scale, shift, bias = (rng.normal(size=shape).astype(np.float32) for shape in (16, 16, (3, 5, 16)))
     mask = -100.0 * (rng.random((2, 1, 5, 16)) < 0.3)
     cases = [
-        (lambda *a: narrow.layer_norm(*a, 1e-5, dtype), lambda x, s, b: jax.nn.standardize(x) * s + b, (scale, shift)),
-        (lambda *a: narrow.softmax(*a, mask), lambda x, b: jax.nn.softmax(x + b + mask), (bias,)),
+        (
+            lambda *a: half_precision.layer_norm(*a, 1e-5, dtype),
+            lambda x, s, b: jax.nn.standardize(x) * s + b,
+            (scale, shift),
+        ),
+        (lambda *a: half_precision.softmax(*a, mask), lambda x, b: jax.nn.softmax(x + b + mask), (bias,)),
     ]
     for ours, theirs, rest in cases:
         (y, back), (exact, exact_back) = jax.vjp(ours, x, *rest), jax.vjp(theirs, np.float32(x), *rest)

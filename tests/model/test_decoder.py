@@ -8,7 +8,7 @@ from osic_jax.data.packing import choose_buckets, pack
 from osic_jax.decoding.beam import beam_search
 from osic_jax.decoding.policy import ban
 from osic_jax.decoding.sampling import sample
-from osic_jax.inference.search import decoding_problem
+from osic_jax.inference.search import decoding_task
 from osic_jax.model.layers import dropout
 from osic_jax.model.parameters import Blueprint
 from osic_jax.text.tokens import END, PAD, START, SpecialIds
@@ -39,7 +39,7 @@ def teacher_forced(decoder, memory, tokens):
 def test_cached_decoding_equals_teacher_forcing(decoder, memory, method):
     @jax.jit
     def both(memory):
-        problem = decoding_problem(decoder, decoder.read(memory), SpecialIds(), LENGTH, ROWS)
+        problem = decoding_task(decoder, decoder.read(memory), SpecialIds(), LENGTH, ROWS)
         found = beam_search(problem) if method == "beam" else sample(problem, jax.random.split(jax.random.key(0), 3))
         log_probs = jax.nn.log_softmax(
             ban(teacher_forced(decoder, memory, found.tokens), jnp.arange(LENGTH), SpecialIds())

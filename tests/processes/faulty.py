@@ -8,7 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path[:0] = map(str, Path(__file__).parents[1:3])
 
 
 def before(owner, name, action):
@@ -24,10 +24,10 @@ def before(owner, name, action):
 
 def plant(fault, number):
     import orbax.checkpoint as ocp
+    from tiny import around_steps
 
     from osic_jax.data.feature_cache import FeatureCache
-    from osic_jax.training.objectives import Objective
-    from osic_jax.training.phase import Phase
+    from osic_jax.training import loop
 
     def at_number(action):
         return lambda call, *args: call == number and action()
@@ -49,7 +49,7 @@ def plant(fault, number):
         written()
         resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
 
-    def poison(call, objective, state, batch):
+    def poison(call, state, frozen, batch):
         if call == 2 or call >= number:
             batch.inputs[-1] = batch.inputs[-1] * float("nan")
 
@@ -63,16 +63,22 @@ def plant(fault, number):
         "fill-disk": at_number(fill_disk),
         "poison": poison,
         "memory": report_memory,
-        "layout": lambda call, _, state, batch: call == number and print(state.params["decoder.words"].sharding.spec),
+        "layout": lambda call, state, *_: call == number and print(state.params["decoder.words"].sharding.spec),
     }
     if fault == "kill-in-cache":  # The rows are written, and their entries are not.
         before(FeatureCache, "_append_to_index", at_number(kill))
     elif fault == "pause-before-loop":
-        before(Phase, "_inputs", at_number(pause))
+        before(loop, "inputs_of", at_number(pause))
     elif fault == "kill-in-save":  # The arrays are written, and the folder is not yet complete.
         before(ocp.CompositeCheckpointHandler, "finalize", at_number(kill))
     else:
-        before(Objective, "__call__", in_step[fault])
+        calls = itertools.count(1)
+
+        def faulty(step, *args):
+            in_step[fault](next(calls), *args)
+            return step(*args)
+
+        around_steps(setattr, faulty)
 
 
 if __name__ == "__main__":

@@ -58,3 +58,17 @@ def test_two_processes(recipe, cluster, tmp_path):
         for process in [recipe.start(tmp_path, overrides=each) for each in overrides]:
             assert "2 x cpu in 2 processes" in recipe.finish(process)
     assert_matches_and_resumes_on_one_device(tmp_path, recipe)
+
+
+@pytest.mark.parametrize("recipe", ["scst"], indirect=True)
+def test_a_reward_that_raises_on_one_host_ends_both_and_is_named(recipe, cluster, tmp_path):
+    (tmp_path / "failing.py").write_text(
+        "import itertools, jax\n"
+        "def make(references):\n"
+        "    left = iter(range(2)) if jax.process_index() else itertools.count()\n"
+        "    return lambda images, captions: [next(left)] * len(captions)\n"
+    )
+    overrides = [cluster | {"cluster.process_id": i, "scst.reward": "failing:make"} for i in range(2)]
+    processes = [recipe.start(tmp_path / "run", overrides=each, PYTHONPATH=str(tmp_path)) for each in overrides]
+    first, second = (recipe.finish(process, exits=2) for process in processes)
+    assert "failed on another host" in first and "The reward failing:make, in" in second

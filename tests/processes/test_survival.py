@@ -30,7 +30,7 @@ def test_kill_9_changes_nothing_in_the_end(recipe, tmp_path):
     assert "Resuming" in recipe.run(run, "kill-in-step 8", {"data.workers": 2}, **killed)
     recipe.run(run, **killed | {"exits": 0})
     assert_same_run(run, recipe.reference)
-    assert all(path.name.isdecimal() for path in (run / "checkpoints").iterdir())
+    assert [path.name[:7] for path in (run / "checkpoints").iterdir() if not path.name.isdecimal()] == ["frozen-"]
 
 
 def test_sigterm_and_ctrl_c_save_and_leave_no_worker(recipe, tmp_path):

@@ -1,17 +1,22 @@
-"""All that a program can rely on, as plain data. At a release: python tests/released/surface.py > COMMIT.json"""
+"""What the user docs show, as plain data. At a release: python tests/released/surface.py > COMMIT.json"""
 
 import argparse
-import importlib
 import inspect
 import json
+import pkgutil
 
 import osic_jax
 from osic_jax.cli import COMMANDS
 from osic_jax.config import bundled_names, flatten
 from osic_jax.config.loading import bundled_folder
 
-# Offered by their paths, since exported functions take or return them.
-BY_PATH = ("osic_jax.model.layers.Compute", "osic_jax.captioner.Description", "osic_jax.data.text.tokenize")
+# The calls that the README, docs/ or examples/ show. Of the other names in `__all__`, only the name is promised.
+DOCUMENTED = (
+    *("osic_jax:train", "osic_jax:evaluate", "osic_jax:load_config", "osic_jax:Example", "osic_jax:BackboneFamily"),
+    *("osic_jax:Captioner.load", "osic_jax:Captioner.__call__", "osic_jax:Captioner.describe"),
+    *("osic_jax:CiderD", "osic_jax:CiderD.score", "osic_jax:CiderD.word_ids", "osic_jax:CiderD.score_ids"),
+    *("osic_jax.captioner:Description", "osic_jax.data.text:tokenize"),
+)
 
 
 def commands():
@@ -34,25 +39,6 @@ def parameters(function):
     return [[p.name, p.kind.name, default(p.default)] for p in inspect.signature(function).parameters.values()]
 
 
-def signatures():
-    found = {}
-    for path in (*(f"osic_jax.{name}" for name in osic_jax.__all__), *BY_PATH):
-        module, _, name = path.rpartition(".")
-        thing = getattr(importlib.import_module(module), name)
-        if not inspect.isclass(thing):
-            found[path] = parameters(thing)
-            continue
-        found[path] = []
-        for owner in (base for base in reversed(thing.__mro__) if base.__module__.startswith("osic_jax")):
-            for member, value in vars(owner).items():
-                if member in ("__init__", "__call__") or not member.startswith("_"):
-                    if isinstance(value, property):
-                        found[f"{path}.{member}"] = []
-                    elif inspect.isroutine(value):
-                        found[f"{path}.{member}"] = parameters(getattr(thing, member))
-    return found
-
-
 def surface():
     defaults = flatten(osic_jax.load_config())
     configs = {name: flatten(osic_jax.load_config(name)) for name in bundled_names()}
@@ -61,7 +47,8 @@ def surface():
         "keys": defaults,
         "configs": {name: {k: v for k, v in c.items() if v != defaults[k]} for name, c in configs.items()},
         "sweeps": sorted(path.stem for path in (bundled_folder() / "sweeps").glob("*.py")),
-        "signatures": signatures(),
+        "names": sorted(osic_jax.__all__),
+        "signatures": {name: parameters(pkgutil.resolve_name(name)) for name in DOCUMENTED},
     }
     return json.loads(json.dumps(found))
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 from surface import surface
 
-# Where a bundled config may differ from a release's. The run picks the first two from the card's memory.
-MAY_CHANGE = {"train.remat", "train.micro_batches"}
-# Recipes of our own take the sampler that measures best. A run that began with the other resumes with it.
-OUR_OWN = dict.fromkeys(("cpu_scst", "demo_scst", "coco_scst_fast"), frozenset({"scst.sampler", "scst.temperature"}))
+import osic_jax
+
+# Where a bundled config differs from a release's. CHANGELOG.md has the upgrade step of each.
+SAMPLER = {"scst.sampler", "scst.temperature"}
+CHANGED = {"coco_scst": SAMPLER, "flickr8k_scst": SAMPLER, "flickr30k_scst": SAMPLER, "finetune": {"train.init_from"}}
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +43,11 @@ def test_bundled_configs_and_sweeps_stay(released, now):
     for name, was in released["configs"].items():
         found = now["configs"][name]
         changed = {key for key in released["keys"] if found.get(key) != was.get(key)}
-        assert changed <= MAY_CHANGE | OUR_OWN.get(name, set()), name
+        assert changed <= CHANGED.get(name, set()), name
 
 
 def test_every_call_that_worked_still_binds_the_same(released, now):
+    assert all(hasattr(osic_jax, name) for name in released["names"])
     for name, was in released["signatures"].items():
         found = now["signatures"][name]
         by_position = [each for each in was if each[1] != "KEYWORD_ONLY"]

@@ -4,8 +4,8 @@ import unicodedata
 
 import pytest
 
+from osic_jax.data.text import tokenize
 from osic_jax.metrics.official import ptb_tokenize
-from osic_jax.text.scoring import tokenize
 
 CASES = {
     "A man's hand holds the kids' toys.": "a man 's hand holds the kids toys",

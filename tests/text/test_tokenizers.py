@@ -9,15 +9,16 @@ import tokenizers
 from osic_jax import OsicError
 from osic_jax.config import DataOptions
 from osic_jax.config.sections import SCSTOptions
+from osic_jax.data.text import tokenize
+from osic_jax.devices import Layout
 from osic_jax.metrics.units import split_into_units
 from osic_jax.text.captions import as_caption, tokenizer_from_json
-from osic_jax.text.scoring import tokenize
 from osic_jax.text.scripts import by_character, is_unspaced, splitter
 from osic_jax.text.sentences import as_sentence, reattach
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, UNKNOWN
 from osic_jax.text.words import Vocabulary
-from osic_jax.training.rewards import make_reward
+from osic_jax.training.rewards import HostReward
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer
 
 ENGLISH = ["A dog runs on the grass .", "Two dogs run on the sand .", "A man 's dog sits , and waits ."] * 2
@@ -42,7 +43,7 @@ def test_words_come_out_as_written_and_score_as_the_reference_does(text):
     vocabulary = Vocabulary().grown([text], 1)
     tokens = vocabulary.encode(text)
     assert vocabulary.decode(tokens) == text
-    assert [vocabulary.as_scored[token] for token in tokens] == tokenize(text)
+    assert tokenize(vocabulary.decode(tokens)) == tokenize(text)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_words_are_written_as_their_language_writes_them(caption, written):
 def test_english_words_are_the_scorers_even_beside_a_foreign_name():
     odd = ["A man's dog doesn't like rock'n'roll.", "A café in İstanbul'da, I think."]
     vocabulary = Vocabulary().grown(ENGLISH * 20 + odd, 1)
-    assert vocabulary.matches_scorer and "orthography" not in vocabulary.to_json()
+    assert "orthography" not in vocabulary.to_json()
     assert [vocabulary.decode(vocabulary.encode(text)).split() for text in odd] == list(map(tokenize, odd))
 
 
@@ -89,9 +90,9 @@ def test_turkish_references_match_what_a_model_writes(without_java):
 def test_whole_words_earn_the_reward_of_their_text():
     references = [["Aujourd'hui c'est un chien qu'il voit"], ["İki köpek koşuyor bugün"], ["Un chat dort ici"]]
     vocabulary = Vocabulary().grown([texts[0] for texts in references], 1)
-    reward = make_reward(SCSTOptions(), references, vocabulary)
+    reward = HostReward(SCSTOptions(), references, vocabulary, Layout()).on_host
     for image, (text,) in enumerate(references):  # A copy of the only reference has CIDEr-D's highest value.
-        assert reward(np.array([image]), np.array([vocabulary.targets(text, 20)])) == pytest.approx([10])
+        assert reward(np.array([image]), np.array([[vocabulary.targets(text, 20)]]))[0, 0, 0] == pytest.approx(10)
 
 
 def test_a_special_tokens_text_is_spelt_out_by_a_unigram_tokenizer():

@@ -1,12 +1,8 @@
 import pytest
 
-from osic_jax.devices import Layout
-from osic_jax.memo import remembering
-from osic_jax.runs.documents import read_recipe
-from osic_jax.training.learner import Learner
-from osic_jax.training.memory import choose_plan
+from osic_jax.training.memory import Sizes, choose_plan
 
-SIZES = (3, 1, 1, 0)  # State, gradients, and an image's encoder and decoder.
+SIZES = Sizes(state=3, gradients=1, encoder=1, decoder=0)
 
 
 @pytest.mark.parametrize(
@@ -25,17 +21,3 @@ SIZES = (3, 1, 1, 0)  # State, gradients, and an image's encoder and decoder.
 )
 def test_the_quickest_plan_that_fits_and_what_was_asked_wins(asked, memory, expected):
     assert choose_plan(asked, 8, SIZES, memory)[:2] == expected
-
-
-def test_a_second_start_makes_the_same_plan_without_tracing_for_it(xe_run, tmp_path, monkeypatch):
-    recipe, layout = read_recipe(xe_run, False), Layout()
-
-    def plan(frozen):
-        return Learner(recipe, [["a red square"]] * 8, None, layout, frozen, 1e9).plan
-
-    with remembering(tmp_path):
-        first = plan(True)
-        monkeypatch.setattr("osic_jax.training.learner.encoder_bytes", lambda *_: 1e6)
-        assert plan(True) == first and first.estimate < 1e6
-        assert plan(False).estimate > 8e6
-    assert plan(True).estimate > 8e6

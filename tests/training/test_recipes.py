@@ -11,7 +11,7 @@ from rig import Rig, recipe_of
 
 from osic_jax import OSIC
 from osic_jax.config import bundled_names, load_config, resolve
-from osic_jax.model.parameters import split_backbone
+from osic_jax.model.paths import BACKBONE
 from osic_jax.training.schedule import Schedule
 
 IMAGES = {"coco": 113_287, "flickr30k": 29_000, "flickr8k": 6_091}
@@ -85,8 +85,8 @@ def test_every_row_of_table_4_is_an_override_and_another_model():
 
 def test_coco_xe_at_full_size_lowers_for_cuda_with_16_bit_products_and_no_loop():
     rig = Rig("coco_xe", {"train.precision": "float16"}, memory=60e9)
-    assert sum(p.size for p in split_backbone(rig.learner.abstract_state.params)[0].values()) == 195_198_516
-    assert rig.learner.plan[:2] == (False, 1) and 8e9 < rig.learner.plan.estimate < 14e9
+    assert sum(p.size for p in BACKBONE.select(rig.trainer.trained).values()) == 195_198_516
+    assert rig.trainer.plan[:2] == (False, 1) and 8e9 < rig.trainer.plan.estimate < 14e9
     program = rig.traced().lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"dot_general.*-> tensor<([\dx]+)x(\w+)>", program)
     # DDR's attention is in float32, and is nowhere as wide as 2,048.

@@ -39,6 +39,9 @@ class Raising(Halving):
 
 def one_number(references): return lambda images, captions: 1.0
 def not_finite(references): return lambda images, captions: [float("nan")] * len(captions)
+def tiring(references):
+    calls = iter(range(3))
+    return lambda images, captions: jnp.full(len(captions), next(calls)) + 1.0
 def a_list(captions, references, images): return [1.0]
 def cider_again(captions, references, images): return {"CIDEr": 1.0}
 """
@@ -116,14 +119,20 @@ def test_a_reward_that_is_cider_trains_as_the_built_in_one_does(xe_run):
         train("cpu_scst", "own", common | {"scst.reward": "same:make", "scst.options.scale": 2})
 
 
+def test_a_reward_that_raises_in_a_step_is_named_and_nothing_later_is_saved(xe_run):
+    with pytest.raises(OsicError, match=r"reward lab:tiring, in .*lab\.py, line \d+: StopIteration"):
+        train("cpu_scst", "run", TINY_SCST | {"train.init_from": xe_run, "scst.reward": "lab:tiring"})
+    assert RunFolder("run").checkpoints.steps() == [0] and lines_of(Path("run"))[-1]["reward"] == 2
+
+
 def test_the_example_reward_and_metric():
     from examples.metric import colours
     from examples.reward import without_repeats
 
     references = [["a red dog runs"], ["the blue cat"]]
     captions = ["a red dog a red dog", "the green cat"]
-    fined, plain = (without_repeats(references, fine)([0, 1], captions) for fine in (0.5, 0))
-    assert np.subtract(plain, fined) == pytest.approx([1, 0]) and min(plain) > 0
+    penalised, plain = (without_repeats(references, fine)([0, 1], captions) for fine in (0.5, 0))
+    assert np.subtract(plain, penalised) == pytest.approx([1, 0]) and min(plain) > 0
     assert colours(captions, references, [None] * 2) == {"colours": 1, "colours confirmed": 50}
 
 
@@ -141,7 +150,7 @@ def test_the_example_reward_and_metric():
     ],
 )
 def test_a_faulty_component_is_named_before_features_are_extracted(tiny, xe_run, overrides, message, monkeypatch):
-    monkeypatch.delattr("osic_jax.training.phase.cached_features")
+    monkeypatch.delattr("osic_jax.training.inputs.cached_features")
     with pytest.raises(OsicError, match=message):
         if "scst.reward" in overrides:
             train("cpu_scst", "run", TINY_SCST | overrides | {"train.init_from": xe_run})

@@ -11,7 +11,7 @@ from tiny import dinov2_tensors, write_dinov2
 from osic_jax import Captioner, OsicError, load_config, train
 from osic_jax.cli import main
 from osic_jax.config import resolve
-from osic_jax.model.parameters import split_backbone
+from osic_jax.model.paths import HEAD
 from osic_jax.runs.documents import read_recipe
 from osic_jax.runs.export import read_weights
 from osic_jax.runs.trained import SHIPPED
@@ -97,7 +97,7 @@ def test_a_shipped_head_fits_the_model_and_its_size_limit(monkeypatch, name):
     monkeypatch.setattr("osic_jax.runs.export._hub_backbone", lambda *_: {})
     recipe = read_recipe(folder := SHIPPED[name], False)
     _, params = read_weights(folder, recipe)
-    head = split_backbone(recipe.blueprint().shapes)[1]
+    head = HEAD.select(recipe.blueprint().shapes)
     assert {key: x.shape for key, x in params.items()} == {key: x.shape for key, x in head.items()}
     assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6
 

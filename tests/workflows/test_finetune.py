@@ -86,7 +86,7 @@ def test_a_starting_model_that_scores_nothing_is_not_preferred(tmp_path):
 
 def test_every_known_word_keeps_its_weights_under_the_new_tokenizer(xe_run, tuned):
     old, new = open_model(xe_run), open_model(tuned).recipe.tokenizer
-    params = carry_over(old.params, same_tokens(old.recipe.tokenizer, new), len(new), 0)
+    params = carry_over(old.params, same_tokens(old.recipe.tokenizer, new), open_model(tuned).recipe)
     for word in old.recipe.tokenizer.words[4:]:
         ((was,), (now,)) = old.recipe.tokenizer.encode(word), new.encode(word)
         np.testing.assert_array_equal(params["decoder.words"][now], old.params["decoder.words"][was])

@@ -113,7 +113,7 @@ def test_a_words_gaze_is_the_weight_that_each_place_has_in_it(random_params):
     ((keys, values),) = decoder.read(np.random.default_rng(0).normal(size=(1, 4, 8)).astype(np.float32))
     tokens, positions = np.array([[1, 5, 6]]), np.array([[0, 1, 2]])
     pull = jax.jit(jax.grad(lambda v: decoder([(keys, v)], tokens, positions)[0, 2, 7]))(values)[0, 0, :, 0]
-    gaze = jax.jit(functools.partial(decoder.gaze, [(keys, values)]))(tokens, positions)
+    gaze = jax.jit(functools.partial(decoder.attention_maps, [(keys, values)]))(tokens, positions)
     np.testing.assert_allclose(gaze[0, 2], pull / pull.sum(), atol=1e-5)
 
 

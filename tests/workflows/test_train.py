@@ -1,24 +1,25 @@
 """Whole runs, in this process."""
 
-import itertools
 import json
 import shutil
 import struct
 import threading
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
-from tiny import TINY_SCST, lines_of
+from tiny import TINY_SCST, around_steps, lines_of
 
 from osic_jax import Captioner, OsicError, evaluate, train
 from osic_jax.backbones import load_pretrained
 from osic_jax.data.sources.shapes import write_shapes
-from osic_jax.model.parameters import split_backbone
+from osic_jax.model.paths import BACKBONE
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.folder import RunFolder
+from osic_jax.training.loop import Loop
 from osic_jax.training.objectives.xe import CrossEntropy
 
 
@@ -53,12 +54,12 @@ def test_without_the_cache_training_is_the_same(tiny, xe_run, tmp_path):
         assert streamed["loss"] == pytest.approx(cached["loss"], rel=1e-3)
 
 
-def test_a_backbone_thaws_and_trains_from_then_on(tiny, tmp_path):
+def test_a_backbone_is_unfrozen_and_trains_from_then_on(tiny, tmp_path):
     overrides = tiny | {"model.backbone.frozen": False, "train.frozen_epochs": 1, "train.remat": True}
     pretrained = load_pretrained(tiny["model.backbone.name"])[1]
     for steps, trains in ((6, False), (8, True)):
         saved = RunFolder(train("cpu_xe", tmp_path, overrides | {"train.max_steps": steps})).checkpoints.resume()
-        backbone = split_backbone(saved.params)[0]
+        backbone = BACKBONE.select(saved.params)
         moved = [not np.array_equal(backbone[f"backbone.{name}"], value) for name, value in pretrained.items()]
         assert moved == [trains] * len(moved) and ("backbone" in saved.optimiser) == trains
     assert [saved.optimiser[group]["count"] for group in ("head", "backbone")] == [8, 2]
@@ -125,36 +126,60 @@ def test_someone_elses_folder_is_left_alone(tiny, tmp_path):
 
 
 def test_running_out_of_memory_names_the_keys_to_change(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(CrossEntropy, "__call__", lambda *_: jnp.ones((2**30, 2**20)).block_until_ready())
+    around_steps(monkeypatch.setattr, lambda *_: jnp.ones((2**30, 2**20)).block_until_ready())
     with pytest.raises(OsicError, match=r"ran out of memory(.|\n)*train\.remat.*train\.micro_batches"):
         train("cpu_xe", tmp_path, tiny)
 
 
 def test_between_logs_the_host_fetches_nothing_and_nothing_compiles_again(tiny, tmp_path, monkeypatch):
-    events, call = [], CrossEntropy.__call__
+    """JAX's guard sees every unasked transfer to a device, and from a card. A CPU's arrays are fetched unseen, so
+    between steps the loop is also handed a state that can't be read."""
+    traces, loss, real = [], CrossEntropy.loss, {}
 
-    def noting(name, function):
-        return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
+    def allowed(method):
+        def call(loop, *args):
+            with jax.transfer_guard("allow"):
+                loop.state = real.pop("state", loop.state)
+                return method(loop, *args)
 
-    monkeypatch.setattr(CrossEntropy, "__call__", noting("step", call))
-    monkeypatch.setattr(CrossEntropy, "share", noting("trace", CrossEntropy.share))
-    monkeypatch.setattr(jax, "device_get", noting("wait", jax.device_get))
+        return call
+
+    def guarded(loop, stop, train_until=Loop.train_until):
+        with jax.transfer_guard("disallow"):
+            train_until(loop, stop)
+
+    def sealing(step, state, frozen, batch):
+        real["state"] = step(real.get("state", state), frozen, batch)
+        return jax.tree.map(lambda x: SimpleNamespace(block_until_ready=x.block_until_ready), real["state"])
+
+    around_steps(monkeypatch.setattr, sealing)
+    monkeypatch.setattr(Loop, "record", allowed(Loop.record))
+    monkeypatch.setattr(Loop, "train_until", guarded)
+    monkeypatch.setattr(CrossEntropy, "loss", lambda *args: traces.append(1) or loss(*args))
     train("cpu_xe", tmp_path, tiny | {"train.log_every": 99, "train.checkpoint_every": 99, "train.epochs": 3})
-    assert 1 <= events.count("trace") <= 3
-    runs = [len(list(run)) for name, run in itertools.groupby(e for e in events if e != "trace") if name == "step"]
-    assert runs == [1, 5, 6, 6]
+    assert 1 <= len(traces) <= 3 and [line["step"] for line in lines_of(tmp_path)] == [1, 6, 12, 18]
+
+
+def test_training_is_the_same_with_the_optimisations_that_users_have(tiny, xe_run, tmp_path):
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        train("cpu_xe", tmp_path, tiny | {"train.max_steps": 6})
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+    for optimised, plain in zip(lines_of(tmp_path), lines_of(xe_run)[:3], strict=True):
+        assert optimised["loss"] == pytest.approx(plain["loss"], rel=1e-3)
 
 
 def test_steps_go_on_while_a_checkpoint_is_written(tiny, xe_run, tmp_path, monkeypatch):
     """The first write waits for a later step, which has by then overwritten the state that it saves."""
-    went_on, write, call = threading.Event(), Checkpoints._write, CrossEntropy.__call__
+    went_on, write = threading.Event(), Checkpoints._write
 
-    def step(objective, state, batch):
-        if state.counters["step"] == 5:
+    def noting(step, state, frozen, batch):
+        if state.counters.step == 5:
             went_on.set()
-        return call(objective, state, batch)
+        return step(state, frozen, batch)
 
-    monkeypatch.setattr(CrossEntropy, "__call__", step)
+    around_steps(monkeypatch.setattr, noting)
     monkeypatch.setattr(Checkpoints, "_write", lambda *args: went_on.wait(60) and write(*args))
     late = RunFolder(train("cpu_xe", tmp_path / "late", tiny | {"train.max_steps": 6})).checkpoints.weights(4)
     ended = RunFolder(train("cpu_xe", tmp_path / "ended", tiny | {"train.max_steps": 4})).checkpoints.weights(4)
@@ -163,13 +188,11 @@ def test_steps_go_on_while_a_checkpoint_is_written(tiny, xe_run, tmp_path, monke
 
 @pytest.mark.parametrize(("steps", "first_bad"), [(1, 0), (3, 0), (5, 2)])
 def test_a_short_run_that_ends_non_finite_is_an_error(tiny, steps, first_bad, tmp_path, monkeypatch):
-    call = CrossEntropy.__call__
-
-    def poisoned(objective, state, batch):
+    def poisoned(step, state, frozen, batch):
         bad = batch._replace(inputs=[x * np.nan for x in batch.inputs])
-        return call(objective, state, bad if state.counters["step"] >= first_bad else batch)
+        return step(state, frozen, bad if state.counters.step >= first_bad else batch)
 
-    monkeypatch.setattr(CrossEntropy, "__call__", poisoned)
+    around_steps(monkeypatch.setattr, poisoned)
     with pytest.raises(OsicError, match=f"not finite for {steps - first_bad} steps"):
         train("cpu_xe", tmp_path, tiny | {"train.max_steps": steps})
     assert steps not in RunFolder(tmp_path).checkpoints.steps()

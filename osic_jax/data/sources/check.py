@@ -9,12 +9,12 @@ from typing import Any
 from osic_jax.config import DataOptions
 from osic_jax.console import warn
 from osic_jax.data.fingerprint import describe_split
-from osic_jax.data.records import SPLITS, Dataset, Problem, Record
+from osic_jax.data.records import SPLITS, DataFault, Dataset, Record
 from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.data.sources.copies import MOST_WORDS_AN_IMAGE, copies_note, merge_copies
 from osic_jax.data.sources.folders import JPEG_START
+from osic_jax.data.sources.image_checks import cache_key, with_checks
 from osic_jax.data.sources.listing import MOST_CAPTIONS
-from osic_jax.data.sources.verdicts import cache_key, judged
 from osic_jax.errors import OsicError
 from osic_jax.text.scripts import Splitter, splitter
 
@@ -26,8 +26,8 @@ _SHOWN = 5
 @dataclass
 class Findings:
     sound: dict[str, list[Record]] = field(default_factory=dict)
-    bad: dict[str, list[Problem]] = field(default_factory=dict)
-    copies: list[Problem] = field(default_factory=list)
+    bad: dict[str, list[DataFault]] = field(default_factory=dict)
+    copies: list[DataFault] = field(default_factory=list)
     twins: list[tuple[Record, Record]] = field(default_factory=list)  # Each of those, and its picture in val or test.
     unreadable: list[Record] = field(default_factory=list)  # Of train.
 
@@ -73,7 +73,7 @@ def identified(
 ) -> Dataset:
     """With the images of `splits` decoded. If `merge` is set, the copies in train become one picture."""
     decoded = {
-        split: judged(records, f"Checking {split} images", cache_key(options, split), thorough)
+        split: with_checks(records, f"Checking {split} images", cache_key(options, split), thorough)
         for split, records in dataset.splits.items()
         if split in splits
     }
@@ -166,18 +166,18 @@ def inspect(dataset: Dataset, options: DataOptions, splits: Sequence[str], thoro
     held_out: dict[str, tuple[str, Record]] = {}
     # Train comes last, to be compared with the others.
     for split in (split for split in reversed(SPLITS) if split in splits and split in dataset.splits):
-        records = judged(dataset.splits[split], f"Checking {split} images", cache_key(options, split), thorough)
+        records = with_checks(dataset.splits[split], f"Checking {split} images", cache_key(options, split), thorough)
         sound = findings.sound[split] = []
         bad = findings.bad[split] = []
         for record in records:
             where = record.where or record.image.name
-            if record.verdict and record.verdict.fault:
-                bad.append(Problem(where, f"cannot read {record.image.name}: {record.verdict.fault}"))
+            if record.check and record.check.fault:
+                bad.append(DataFault(where, f"cannot read {record.image.name}: {record.check.fault}"))
                 findings.unreadable += [record] if split == "train" else []
             elif split == "train" and record.digest in held_out:
                 other, twin = held_out[record.digest]
                 what = f"{record.image.name} is in train, and is the same picture as {twin.image.name} in {other}"
-                findings.copies.append(Problem(where, what))
+                findings.copies.append(DataFault(where, what))
                 findings.twins.append((record, twin))
             else:
                 sound.append(record)
@@ -225,7 +225,7 @@ def refusal(findings: Findings, options: DataOptions, splits: Sequence[str]) -> 
     return None
 
 
-def _listed(problems: Sequence[Problem], options: DataOptions) -> str:
+def _listed(problems: Sequence[DataFault], options: DataOptions) -> str:
     lines = [f"  {problem.where}: {problem.what}" for problem in problems[:_SHOWN]]
     if len(problems) > _SHOWN:
         lines.append(f"  and {len(problems) - _SHOWN:,} more, which `osic check-data {options.path}` lists")

@@ -12,17 +12,17 @@ from pathlib import Path
 from osic_jax.config import DataOptions
 from osic_jax.config.components import is_code
 from osic_jax.console import progress
-from osic_jax.data.records import SPLITS, Dataset, ImageFile, Problem, Record
+from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record
 from osic_jax.data.sources import explain, splits
 from osic_jax.data.sources.copies import is_only_a_row, merge_copies
 from osic_jax.data.sources.discover import Source, discover, existing_path
 from osic_jax.data.sources.draw import History, settle
 from osic_jax.data.sources.identify import identify
+from osic_jax.data.sources.image_checks import cache_key, with_checks
 from osic_jax.data.sources.listing import Entry, Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
 from osic_jax.data.sources.split_lists import split_by_lists
-from osic_jax.data.sources.verdicts import cache_key, judged
 from osic_jax.errors import OsicError
 
 FORMATS = ("auto", *READERS)
@@ -38,7 +38,7 @@ class _Contents:
     files: list[Path]
     images: Path | None
     entries: list[Entry] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[DataFault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     encodings: list[str] = field(default_factory=list)
     uncaptioned: list[Record] = field(default_factory=list)
@@ -79,11 +79,11 @@ def open_dataset(
     )
     for split in ("val", "test"):
         if history.merges_copies and any(map(is_only_a_row, records.get(split, ()))):
-            held_out = judged(records[split], f"Checking {split} images", cache_key(options, split), thorough)
+            held_out = with_checks(records[split], f"Checking {split} images", cache_key(options, split), thorough)
             records[split] = merge_copies(held_out, is_only_a_row)
     # Data with splits of its own keeps them, whatever a run has stored.
     if "val" not in records and "train" in records:
-        pool = judged(records["train"], "Checking images", cache_key(options, "all"), thorough)
+        pool = with_checks(records["train"], "Checking images", cache_key(options, "all"), thorough)
         records["train"] = merge_copies(pool) if history.merges_copies else pool
         test_share = 0 if any(entry.split for entry in entries) else options.test_fraction
         settle(dataset, options, history, {"val": options.val_fraction, "test": test_share})
@@ -192,7 +192,7 @@ def _doubt_the_encoding(contents: _Contents, options: DataOptions) -> None:
     if garbled := [(entry, text) for entry, text in accented if _GARBLED.search(text)]:
         entry, text = garbled[0]
         what = f"captions that look garbled, such as {text[:80]!r}: {len(garbled):,}. {mend.rstrip('.')}"
-        contents.problems.append(Problem(entry.where, what))
+        contents.problems.append(DataFault(entry.where, what))
     guessed = [name for name in contents.encodings if not name.startswith("utf") and not options.encoding]
     if guessed and accented:
         contents.notes.append(f"The text was read as {guessed[0]}: {accented[0][1][:80]!r}. Is that wrong? {mend}")
@@ -214,7 +214,7 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
                 if entry.captions:
                     entries.append(entry)
                 else:
-                    problems.append(Problem(entry.where, f"{entry.name or 'it'} has no caption, so it is left out"))
+                    problems.append(DataFault(entry.where, f"{entry.name or 'it'} has no caption, so it is left out"))
                     own_id = entry.name if entry.id is None else entry.id
                     contents.uncaptioned.append(Record(own_id, ImageFile(entry.name), (), row_id=entry.row_id))
             advance()
@@ -231,7 +231,7 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
     listed_only = bool(lists) and contents.has_images()
     for entry in entries:
         if entry.image is None and (_SECOND_DOWNLOAD.search(entry.name) or (listed_only and not entry.split)):
-            problems.append(Problem(entry.where, f"{entry.name} has captions but no image, so it is left out"))
+            problems.append(DataFault(entry.where, f"{entry.name} has captions but no image, so it is left out"))
         else:
             kept.append(entry)
     contents.files += lists

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import SPLITS, Dataset, Problem, Record
+from osic_jax.data.records import SPLITS, DataFault, Dataset, Record
 from osic_jax.data.sources.copies import as_named
 from osic_jax.data.sources.stored_split import StoredSplit
 from osic_jax.errors import OsicError
@@ -42,7 +42,7 @@ def settle(dataset: Dataset, options: DataOptions, history: History, shares: Map
         # The run's own data, perhaps grown. Its scores stay comparable only if new images go to train.
         for key, split in was.items():
             if split != "train" and key not in present:
-                dataset.problems.append(Problem(key, f"was in the run's {split} split and is no longer in the data"))
+                dataset.problems.append(DataFault(key, f"was in the run's {split} split and is no longer in the data"))
     else:
         # A picture that is still there several times is a placeholder, which would make a poor score.
         uses = Counter(record.digest for record in pool if record.digest and history.merges_copies)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from osic_jax.data.records import Example, ImageSource, Problem
+from osic_jax.data.records import DataFault, Example, ImageSource
 from osic_jax.data.sources.names import MISSING, caption_key, is_true, meaning, split_in, split_named
 from osic_jax.errors import OsicError
 
@@ -35,7 +35,7 @@ class Counted(NamedTuple):
     what: str
 
 
-Item = Example | Problem | Counted | Note | Encoding
+Item = Example | DataFault | Counted | Note | Encoding
 
 
 def flagged(where: str, flag: str) -> Counted:
@@ -60,7 +60,7 @@ class Listing:
     """One reader's images, in its order."""
 
     def __init__(self, items: Iterable[Item], file: Path) -> None:
-        self.problems: list[Problem] = []
+        self.problems: list[DataFault] = []
         self.notes: list[str] = []
         self.encodings: list[str] = []
         self._at = file, file if file.is_dir() else file.parent
@@ -68,7 +68,7 @@ class Listing:
         self._counted: dict[str, list[str]] = {}
         for item in items:
             self._add(item)
-        self.problems += [Problem(at[0], f"{what}: {len(at):,}") for what, at in self._counted.items()]
+        self.problems += [DataFault(at[0], f"{what}: {len(at):,}") for what, at in self._counted.items()]
         self.entries = list(self._entries.values())
 
     def _add(self, item: Item) -> None:
@@ -76,7 +76,7 @@ class Listing:
             entry = self._entry(item)
             if item.captions != ():  # That only lists the image.
                 self._caption(entry, item.captions, item.where)
-        elif isinstance(item, Problem):
+        elif isinstance(item, DataFault):
             self.problems.append(item)
         elif isinstance(item, Counted):
             self._counted.setdefault(item.what, []).append(item.where)
@@ -126,7 +126,7 @@ class Listing:
             fault = "the caption of {} is not text"
         elif isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
             return entry.captions.append(str(value))
-        return self.problems.append(Problem(where, fault.format(entry.name or "the image")))
+        return self.problems.append(DataFault(where, fault.format(entry.name or "the image")))
 
 
 def tidy_name(name: str) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from osic_jax.data.records import ImageFile, Problem
+from osic_jax.data.records import DataFault, ImageFile
 from osic_jax.data.sources.folders import has_image_suffix, list_folder, walk
 from osic_jax.data.sources.listing import Entry
 from osic_jax.data.sources.names import split_of_folder
@@ -33,7 +33,7 @@ _UPLOAD = re.compile(r"/upload/\d+/[0-9a-f]{8}-([^/]+)$")  # Label Studio puts t
 _Parts = tuple[str, ...]
 
 
-def locate(entries: Sequence[Entry], root: Path, images: Path | None, notes: list[str]) -> list[Problem]:
+def locate(entries: Sequence[Entry], root: Path, images: Path | None, notes: list[str]) -> list[DataFault]:
     """Sets `image` on each entry whose file is there. Returns the names that fit several, and notes a bold match."""
     groups: dict[tuple[Path, str, Path], list[Entry]] = defaultdict(list)
     for entry in entries:
@@ -57,7 +57,7 @@ def locate(entries: Sequence[Entry], root: Path, images: Path | None, notes: lis
             entry.image = ImageFile(paths[0])
         elif paths:
             what = f"{entry.name} could be {paths[0]} or {paths[1]}; choose with --config.data.images=FOLDER"
-            problems.append(Problem(entry.where, what))
+            problems.append(DataFault(entry.where, what))
     for entry in () if images else lost:
         if entry.image and (search.is_beside or "://" in entry.name):
             mend = "If these are other pictures, pass the right folder with --config.data.images=FOLDER."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Problem
+from osic_jax.data.records import DataFault
 from osic_jax.data.sources.folders import list_folder
 from osic_jax.data.sources.listing import Entry
 from osic_jax.data.sources.names import as_id, meaning, names_an_image, split_in, split_named
@@ -30,7 +30,7 @@ class _Listed(NamedTuple):
 
 
 def split_by_lists(
-    entries: list[Entry], folders: Sequence[Path], options: DataOptions, problems: list[Problem]
+    entries: list[Entry], folders: Sequence[Path], options: DataOptions, problems: list[DataFault]
 ) -> list[Path]:
     """Takes splits from files such as `Flickr_8k.devImages.txt` and `val_split.json`, and returns the files used."""
     captions_files = {entry.file for entry in entries}
@@ -50,7 +50,7 @@ def split_by_lists(
         hits = [sum(bool(_meant(item, index)) for item in listed) for index in indexes]
         if not any(hits):
             if listed and (is_json or "split" in file.name.lower()):
-                problems.append(Problem(str(file), "it lists no image that has captions, so it gives no split"))
+                problems.append(DataFault(str(file), "it lists no image that has captions, so it gives no split"))
             continue
         used.append(file)
         if not is_json:
@@ -122,11 +122,11 @@ def _meant(item: _Listed, index: _Index) -> list[Entry]:
     return index.get(name) or index.get(posixpath.basename(name), [])
 
 
-def _assign(listed: Sequence[_Listed], index: _Index, entries: list[Entry], problems: list[Problem]) -> None:
+def _assign(listed: Sequence[_Listed], index: _Index, entries: list[Entry], problems: list[DataFault]) -> None:
     for item in listed:
         meant = _meant(item, index)
         if not meant:
-            problems.append(Problem(item.where, f"{item.image} is listed but has no captions"))
+            problems.append(DataFault(item.where, f"{item.image} is listed but has no captions"))
         for entry in meant:
             if entry.split not in ("", item.split):
                 entries.append(dataclasses.replace(entry, split=item.split, where=item.where))

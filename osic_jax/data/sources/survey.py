@@ -8,7 +8,7 @@ from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.config.sections import TrainOptions
-from osic_jax.data.records import SPLITS, Dataset, ImageFile, Problem, Record
+from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record
 from osic_jax.data.sources import check
 from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.text.scripts import Splitter, by_character, splitter
@@ -25,7 +25,7 @@ class Report:
     split_is_ours: bool
     vocabulary: int  # Words seen `min_count` times or more in train.
     min_count: int
-    problems: list[Problem]
+    problems: list[DataFault]
     notes: list[str]
     trainable: bool
     obstacles: list[str]  # Why training would refuse data that can be read, each with its mend.
@@ -81,8 +81,8 @@ def _remarks(findings: check.Findings) -> list[str]:
     names: dict[str, list[str]] = {}
     for records in findings.sound.values():
         for record in records:
-            if record.verdict and record.verdict.remark:
-                names.setdefault(record.verdict.remark, []).append(record.image.name)
+            if record.check and record.check.remark:
+                names.setdefault(record.check.remark, []).append(record.image.name)
     return [f"{len(each):,} of the pictures, such as {min(each)}, {remark}." for remark, each in names.items()]
 
 
@@ -112,7 +112,7 @@ def _image_folder(records: Sequence[Record]) -> str | None:
 
 
 def _count_words(
-    records: Sequence[Record], words_of: Splitter, problems: list[Problem]
+    records: Sequence[Record], words_of: Splitter, problems: list[DataFault]
 ) -> tuple[Counter[str], Counter[int]]:
     """How often each word occurs, and each length of caption."""
     words: Counter[str] = Counter()
@@ -123,7 +123,7 @@ def _count_words(
             words.update(tokens)
             lengths[len(tokens)] += 1
             if not tokens:
-                problems.append(Problem(record.where, f"the caption {caption!r} of {record.id} has no words"))
+                problems.append(DataFault(record.where, f"the caption {caption!r} of {record.id} has no words"))
     return words, lengths
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from osic_jax.model.kernels import narrow
+from osic_jax.model.kernels import half_precision
 
 
 @jax.custom_jvp
@@ -53,5 +53,5 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... D"], dtype: str = "float32") -> Float[Array, "... D"]:
         if dtype != "float32" and self.axis == -1:
-            return narrow.layer_norm(x, self.scale[...], self.bias[...], self.epsilon, dtype)
+            return half_precision.layer_norm(x, self.scale[...], self.bias[...], self.epsilon, dtype)
         return _standardise(x.astype(jnp.float32), self.axis, self.epsilon) * self.scale[...] + self.bias[...]

@@ -1,4 +1,4 @@
-"""The stages of training. A new one subclasses `Objective`, and is listed here and under `train.objective`."""
+"""The stages of training. A new one subclasses `Objective`, and is listed here and in the config's `STAGES`."""
 
 from osic_jax.training.objectives.base import Objective
 from osic_jax.training.objectives.scst import SelfCritical

@@ -1,102 +1,82 @@
-"""What every objective shares: one compiled step that sums the parts' gradients and updates."""
+"""What an objective is given, and what it supplies."""
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, Key
 
-from osic_jax.config import Config
 from osic_jax.data.pipeline import Batch, TrainingBatches
-from osic_jax.devices import Layout, compiled
+from osic_jax.devices import Layout
+from osic_jax.model.layers import Compute, PartKey
 from osic_jax.model.osic import OSIC
-from osic_jax.model.osic import Patches as Cells
-from osic_jax.model.parameters import Params
-from osic_jax.text.tokens import Tokenizer
-from osic_jax.training.optimiser import Optimiser, TrainState
+from osic_jax.runs.recipe import Recipe
+from osic_jax.training.extra_loss import ExtraLoss, Outputs
+from osic_jax.training.schedule import Schedule
 
-_CELLS_STREAM = 2**30  # Apart from all that sampling takes from the same key.
-
-
-@dataclass(frozen=True)
-class Job:
-    config: Config
-    tokenizer: Tokenizer
-    references: Sequence[Sequence[str]]  # Each training image's captions, as written.
-    bind: Callable[[Params], OSIC]
-    optimiser: Optimiser
-    layout: Layout
-    frozen: bool
-    sharding: Any = None  # The state's.
+Metrics = dict[str, Float[Array, ""]]
 
 
-class Share(NamedTuple):
-    """One part's share of a step. The first two add up over the parts."""
+class MicroBatch(NamedTuple):
+    images: Int[Array, "B"]  # Indices into the training split.
+    inputs: Any  # Pixels, or a frozen backbone's features.
+    captions: Any  # Packed, if the objective asked for them.
+    step: Int[Array, ""]
+    whole: Batch
 
-    gradients: Params  # Of the loss times the loss scale.
-    metrics: dict[str, Float[Array, ""]]
-    statistics: Params
+    @classmethod
+    def of(cls, batch: Batch, part: Int[Array, ""] | int, step: Int[Array, ""]) -> "MicroBatch":
+        images, inputs, captions = jax.tree.map(lambda x: x[part], (batch.images, batch.inputs, batch.captions))
+        return cls(images, inputs, captions, step, batch)
+
+
+def image_keys(key: PartKey, images: int) -> Key[Array, "B"]:
+    """One for each image of a micro-batch, from its place in the whole batch, however that is divided."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key.key, key.part * images + jnp.arange(images))
 
 
 class Objective(abc.ABC):
     metrics: tuple[str, ...]  # What is logged: "loss" among them, and first the one to show.
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.step = compiled(self._step, donate_argnums=0, out_shardings=job.sharding)
-
-    def __call__(self, state: TrainState, batch: Batch) -> TrainState:
-        return self.step(state, batch, self.given(state, batch))
+    def __init__(
+        self,
+        recipe: Recipe,
+        references: Sequence[Sequence[str]],
+        schedule: Schedule,
+        layout: Layout,
+        compute: Compute,
+        backbone_is_frozen: bool,
+    ) -> None:
+        """`references` holds each training image's captions, as written."""
+        self.config = recipe.config
+        self.special = recipe.tokenizer.special
+        self.max_tokens = recipe.max_tokens
+        self.schedule = schedule
+        self._extra_loss = ExtraLoss(self.config.train) if self.config.train.extra_loss else None
+        if self._extra_loss:
+            self.metrics = (*self.metrics, "extra_loss")
 
     @abc.abstractmethod
-    def batches(self, images: TrainingBatches) -> TrainingBatches:
-        """Adds what it needs to batches of images alone."""
+    def loss(self, model: OSIC, batch: MicroBatch, key: PartKey) -> tuple[Float[Array, ""], Metrics]:
+        """The loss, and a value for each of `metrics`. The step takes the mean of each over the micro-batches."""
 
     @abc.abstractmethod
     def row_length(self) -> int:
         """The most tokens that the decoder is given for an image."""
 
-    def given(self, state: TrainState, batch: Batch) -> Any:
-        """Any further arrays that `share` needs."""
+    def batches(self, images: TrainingBatches) -> TrainingBatches:
+        """Adds what it needs to batches of images alone."""
+        return images
+
+    @property
+    def failure(self) -> Exception | None:
+        """What went wrong in the part of a step that runs on the host. Such a step learns nothing."""
         return None
 
-    def image_keys(self, state: TrainState, images: int, part: Int[Array, ""] | int) -> PRNGKeyArray:
-        """One for each of a part's images, from its place in the whole batch, however that is divided."""
-        key = jax.random.fold_in(jax.random.key(self.job.config.seed), state.counters["step"])
-        return jax.vmap(jax.random.fold_in, (None, 0))(key, part * images + jnp.arange(images))
-
-    def cells(self, state: TrainState, batch: Batch, part: Int[Array, ""] | int) -> Cells:
-        """A new glimpse of each picture at each step, so that the decoder can't learn the pictures by heart."""
-        shown, total = self.job.config.train.cells, self.job.bind(state.params).config.feature_shapes[-1][0] ** 2
-        if not 0 < shown < total:
-            return None
-
-        def draw(key: PRNGKeyArray) -> Int[Array, "K"]:
-            return jax.random.permutation(jax.random.fold_in(key, _CELLS_STREAM), total)[:shown]
-
-        return jax.vmap(draw)(self.image_keys(state, batch.images.shape[1], part))
-
-    @abc.abstractmethod
-    def share(self, state: TrainState, batch: Batch, given: Any, part: Int[Array, ""] | int) -> Share: ...
-
-    def total(self, state: TrainState, batch: Batch, given: Any) -> Share:
-        if len(batch.images) == 1:
-            return self.share(state, batch, given, 0)
-
-        def add(part: Array, so_far: Share) -> Share:
-            share = self.share(state._replace(statistics=so_far.statistics), batch, given, part)
-            return Share._make((*optax.tree.add(so_far[:2], share[:2]), share.statistics))
-
-        zeros = optax.tree.zeros_like((state.params, {name: state.totals[name] for name in self.metrics}))
-        return jax.lax.fori_loop(0, len(batch.images), add, Share._make((*zeros, state.statistics)))
-
-    def _step(self, state: TrainState, batch: Batch, given: Any) -> TrainState:
-        return self.job.optimiser.update(state, *self.total(state, batch, given))
-
-
-def part_of(tree: Any, part: Int[Array, ""] | int) -> Any:
-    return jax.tree.map(lambda x: x[part], tree)
+    def with_extra_loss(self, loss: Float[Array, ""], outputs: Outputs) -> tuple[Float[Array, ""], Metrics]:
+        if self._extra_loss is None:
+            return loss, {"loss": loss}
+        term = self._extra_loss(outputs)
+        return loss + term, {"loss": loss + term, "extra_loss": term}

@@ -1,6 +1,7 @@
 """Cross-entropy training (equation 6), with label smoothing and two-pass scheduled sampling."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,15 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from osic_jax.data.packing import Packed, choose_buckets
-from osic_jax.data.pipeline import Batch, EncodedCaptions, TrainingBatches
+from osic_jax.data.pipeline import EncodedCaptions, TrainingBatches
 from osic_jax.decoding.policy import ban
 from osic_jax.decoding.sampling import draw_rows
+from osic_jax.devices import Layout
 from osic_jax.model.decoder import DecoderLike
-from osic_jax.model.layers import PartKey
-from osic_jax.model.parameters import Params, statistics_of
+from osic_jax.model.layers import Compute, PartKey, split
+from osic_jax.model.osic import OSIC
+from osic_jax.model.patches import PatchDropout
+from osic_jax.model.user_decoder import teacher_forced
+from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import SpecialIds
-from osic_jax.training.objectives.base import Job, Objective, Share, part_of
-from osic_jax.training.optimiser import TrainState
+from osic_jax.training.extra_loss import Outputs
+from osic_jax.training.objectives.base import Metrics, MicroBatch, Objective, image_keys
+from osic_jax.training.schedule import Schedule
 
 _CHEAP_PADDING = 128  # Tokens an image. On a card, beside a backbone, so many cost less than another program.
 
@@ -31,30 +37,39 @@ def cross_entropy(
 
 
 def mix_in_own_words(
-    decoder: DecoderLike,
-    image: Any,
+    logits: Float[Array, "B P V"],
     captions: Packed,
     probability: Float[Array, ""],
     uniform: Float[Array, "B P 3"],
     special: SpecialIds,
 ) -> Int[Array, "B P"]:
-    """The first pass (Mihaylova and Martins, 2019): some gold inputs give way to words that the model draws."""
-    inputs, positions = jnp.asarray(captions.inputs), jnp.asarray(captions.positions)
+    """Some gold inputs give way to words that are drawn from a first pass's `logits` (Mihaylova and Martins, 2019)."""
     # Banned as at position 0, because the end token is never an input.
-    drawn = draw_rows(ban(decoder(image, inputs, positions), 0, special), uniform[..., :2])
-    return jnp.where((positions > 0) & (uniform[..., 2] < probability), jnp.roll(drawn, 1, axis=1), inputs)
+    drawn = draw_rows(ban(logits, 0, special), uniform[..., :2])
+    is_replaced = (jnp.asarray(captions.positions) > 0) & (uniform[..., 2] < probability)
+    return jnp.where(is_replaced, jnp.roll(drawn, 1, axis=1), captions.inputs)
 
 
 class CrossEntropy(Objective):
     metrics = ("loss",)
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        max_words = job.config.data.max_words
-        encoded = [[job.tokenizer.targets(text, max_words) for text in texts] for texts in job.references]
-        self._captions = EncodedCaptions(encoded, job.tokenizer.room(max_words))
-        slack = 0 if job.frozen or job.layout.device.platform == "cpu" else _CHEAP_PADDING
-        self._buckets = choose_buckets(self._captions.row_lengths, job.config.train.batch_size, job.frozen, slack)
+    def __init__(
+        self,
+        recipe: Recipe,
+        references: Sequence[Sequence[str]],
+        schedule: Schedule,
+        layout: Layout,
+        compute: Compute,
+        backbone_is_frozen: bool,
+    ) -> None:
+        super().__init__(recipe, references, schedule, layout, compute, backbone_is_frozen)
+        max_words = self.config.data.max_words
+        encoded = [[recipe.tokenizer.targets(text, max_words) for text in texts] for texts in references]
+        self._captions = EncodedCaptions(encoded, self.max_tokens)
+        self._unpacked = (max(map(len, references)), self.max_tokens)
+        slack = 0 if backbone_is_frozen or layout.device.platform == "cpu" else _CHEAP_PADDING
+        batch_size = self.config.train.batch_size
+        self._buckets = choose_buckets(self._captions.row_lengths, batch_size, backbone_is_frozen, slack)
 
     def batches(self, images: TrainingBatches) -> TrainingBatches:
         return dataclasses.replace(images, captions=self._captions, buckets=self._buckets)
@@ -62,31 +77,37 @@ class CrossEntropy(Objective):
     def row_length(self) -> int:
         return self._buckets[-1]
 
-    def share(self, state: TrainState, batch: Batch, given: None, part: Int[Array, ""] | int) -> Share:
-        job, step, schedule = self.job, state.counters["step"], self.job.optimiser.schedule
-        inputs, captions = part_of((batch.inputs, batch.captions), part)
-        assert batch.captions is not None
-        weights = jnp.asarray(batch.captions.weights)
-        # One key for the whole batch, so that dividing it changes no mask and no draw.
-        (key,) = jax.random.split(jax.random.fold_in(jax.random.key(job.config.seed), step), 1)
-        encoder_key, sampling_key, decoder_key = jax.random.split(key, 3)
+    def loss(self, model: OSIC, batch: MicroBatch, key: PartKey) -> tuple[Float[Array, ""], Metrics]:
+        options = self.config.train
+        captions = batch.captions
+        (noise_key,) = split(key, 1)
+        encoder_key, sampling_key, decoder_key = split(noise_key, 3)
 
-        def sampled(image: Any) -> Array:
-            uniform = jax.random.uniform(sampling_key, (*weights.shape, 3))[part]
-            decoder, probability = job.bind(state.params).decoder, schedule.sampling_probability(step)
-            return mix_in_own_words(decoder, image, captions, probability, uniform, job.tokenizer.special)
+        memory = model.encode(
+            batch.inputs, encoder_key, PatchDropout(image_keys(key, len(batch.images)), options.cells)
+        )
+        image = model.decoder.read(memory)
+        inputs = self._inputs(model.decoder, image, batch, sampling_key)
+        logits = teacher_forced(model.decoder, image, inputs, captions.positions, decoder_key, self._unpacked)
 
-        def scaled_loss(params: Params) -> tuple[Array, tuple[Array, Params]]:
-            model, tokens = job.bind(params | state.statistics), captions.inputs
-            image = model.read(inputs, PartKey(encoder_key, part), self.cells(state, batch, part))
-            if schedule.ever_samples:
-                samples = schedule.sampling_probability(step) > 0
-                tokens = jax.lax.cond(samples, sampled, lambda _: captions.inputs, jax.lax.stop_gradient(image))
-            logits = model.decoder(image, tokens, captions.positions, PartKey(decoder_key, part))
-            losses = cross_entropy(logits, captions.targets, job.config.train.label_smoothing)
-            loss = (captions.weights * losses).sum() / weights.sum()  # Each word counts the same, in whichever part.
-            statistics = statistics_of(model, state.statistics)
-            return loss * job.optimiser.loss_scale(state), (loss, statistics)
+        losses = cross_entropy(logits, captions.targets, options.label_smoothing)
+        # Each token counts the same, in whichever micro-batch.
+        mean_tokens = jnp.sum(batch.whole.captions.weights) / len(batch.whole.images)  # type: ignore[union-attr]
+        loss = (captions.weights * losses).sum() / mean_tokens
+        outputs = Outputs(memory, logits, captions.targets, captions.weights, captions.positions)
+        return self.with_extra_loss(loss, outputs)
 
-        gradients, (loss, statistics) = jax.grad(scaled_loss, has_aux=True)(state.params)
-        return Share(gradients, {"loss": loss}, statistics)
+    def _inputs(self, decoder: DecoderLike, image: Any, batch: MicroBatch, key: Any) -> Int[Array, "B P"]:
+        """The gold inputs, with some of the model's own words once scheduled sampling has begun."""
+        captions = batch.captions
+        if not self.schedule.ever_samples:
+            return captions.inputs
+        probability = self.schedule.sampling_probability(batch.step)
+
+        def sampled(image: Any) -> Int[Array, "B P"]:
+            # Drawn for the whole batch, so that dividing it changes no draw.
+            uniform = jax.random.uniform(key.key, (len(batch.whole.images), *captions.inputs.shape, 3))[key.part]
+            logits = teacher_forced(decoder, image, captions.inputs, captions.positions, None, self._unpacked)
+            return mix_in_own_words(logits, captions, probability, uniform, self.special)
+
+        return jax.lax.cond(probability > 0, sampled, lambda _: captions.inputs, jax.lax.stop_gradient(image))

@@ -1,5 +1,6 @@
 """What a trained model looks at. It is computed here, in a pass of its own, so training pays nothing for it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,10 +35,12 @@ def look_inside(
     memory = stages[-1]
     for refiner in model.refiners:
         memory = refiner(memory)
-    found = {
-        "correlations": [correlations(x) for x in stages + [memory] * bool(len(model.refiners))],
-        "attention": model.decoder.gaze(model.decoder.read(model.memory_norm(memory)), tokens, positions),
-    }
+    found: dict[str, Any] = {"correlations": [correlations(x) for x in stages + [memory] * bool(len(model.refiners))]}
+    # A user's decoder shows no attention, and a user's embedding may give tokens that are no grid.
+    side = math.isqrt(memory.shape[1])
+    if hasattr(model.decoder, "attention_maps") and side**2 == memory.shape[1]:
+        maps = model.decoder.attention_maps(model.decoder.read(model.memory_norm(memory)), tokens, positions)
+        found["attention"] = maps.reshape(*tokens.shape, side, side)
     if isinstance(model.embedding, DMSE):
         salience = model.embedding.salience(model.embedding.join(sights))
         found["salience"] = salience.reshape(len(pixels), len(sights), -1).mean(-1)
@@ -58,14 +61,13 @@ def insights(
     pixels = np.stack([load_image(image, backbone.image_size, backbone.resize_filter) for image in images])
     inspect = compiled(lambda params, *inputs: look_inside(blueprint.bind(params), *inputs))
     found = jax.device_get(inspect(dict(params), pixels, packed.inputs, packed.positions))
-    side = recipe.backbone.sights[-1][0]
     stages = ("Last sight", "After DMSE" if "salience" in found else "Projected", "After DDR")
     return [
         {
             "picture": pictures.photograph(image),
             "words": [
-                (tokenizer.decode([token]), pictures.shade(found["attention"][i, n].reshape(side, side)))
-                for n, token in enumerate(tokens)
+                (tokenizer.decode([token]), pictures.shade(found["attention"][i, n]))
+                for n, token in enumerate(tokens if "attention" in found else ())
             ],
             "salience": found["salience"][i].tolist() if "salience" in found else [],
             "maps": [(stage, pictures.heat_map(x[i])) for stage, x in zip(stages, found["correlations"], strict=False)],

@@ -8,6 +8,7 @@ import numpy as np
 from osic_jax.console import warn
 from osic_jax.data.records import Dataset, Record
 from osic_jax.data.sources.dataset import open_dataset
+from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
 from osic_jax.metrics import own_scores
 from osic_jax.metrics.cider import CiderD
@@ -17,7 +18,6 @@ from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import read_metrics
 from osic_jax.runs.scores import current_evaluation, notes_of, read_evaluations
 from osic_jax.runs.trained import open_model
-from osic_jax.text.scoring import tokenize
 from osic_jax.text.scripts import by_character
 from osic_jax.workflows.evaluate import caption_records
 from osic_jax.workflows.report import pictures

@@ -15,7 +15,7 @@ from osic_jax.config.loading import bundled_folder, call_in_file
 from osic_jax.config.sections import DDROptions
 from osic_jax.data.sources.readers.textfile import read_text
 from osic_jax.errors import OsicError
-from osic_jax.runs.documents import read_document, unless_edited, write_document
+from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document
 
 _EXAMPLE = '{"baseline": {}, "deep": {"model.ddr.layers": 3}}'
 
@@ -42,10 +42,10 @@ class Plan:
         with unless_edited(workdir / "sweep.json"):
             rows = [
                 Row(
-                    row["name"] + "",
+                    as_text(row["name"]),
                     parse(row["overrides"]),
                     _as_figure(row["paper"]),
-                    [run + "" for run in row["runs"]],
+                    [as_text(run) for run in row["runs"]],
                 )
                 for row in stored["rows"]
             ]
@@ -118,8 +118,8 @@ def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
 def _identity(config: Config) -> tuple[Config, frozenset[str]]:
     """Without layers, a refiner's mode makes no difference. A key that SCST is given is one it doesn't inherit."""
     ddr = config.model.ddr if config.model.ddr.layers else DDROptions(layers=0)
-    given = config.given if config.train.objective == "scst" else frozenset()
-    return replace(config, model=replace(config.model, ddr=ddr)), given
+    explicit = config.explicit if config.train.stage.continues else frozenset()
+    return replace(config, model=replace(config.model, ddr=ddr)), explicit
 
 
 def plan_sweep(

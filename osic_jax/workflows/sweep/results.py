@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from osic_jax.metrics.paired import Difference, Tally, paired_difference
-from osic_jax.model.parameters import split_backbone
 from osic_jax.runs.documents import Trust
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import read_metrics
@@ -42,9 +41,7 @@ class Result:
     @property
     def trained_parameters(self) -> int:
         recipe = self.finished[0].run.recipe(self.trust)
-        blueprint = recipe.blueprint()
-        trained = split_backbone(blueprint.shapes)[1] if recipe.config.model.backbone.frozen else blueprint.shapes
-        return sum(like.size for name, like in trained.items() if name not in blueprint.untrained)
+        return sum(like.size for like in recipe.trainable(recipe.blueprint()).values())
 
     @property
     def minutes(self) -> float:

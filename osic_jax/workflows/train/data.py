@@ -23,14 +23,6 @@ def inherited_record(source: TrainedModel, options: DataOptions) -> TrainedOn:
     return record
 
 
-def history_for(resumed: RunFolder | None, source: TrainedModel | None, inherited: TrainedOn) -> History:
-    if resumed:
-        return resumed.history()
-    # Inheriting the split keeps the source's validation images out of training.
-    stored = source.history().stored if source else None
-    return History(stored, inherited=True, trained_on=inherited.digests)
-
-
 def open_training_data(options: DataOptions, history: History) -> Dataset:
     dataset = open_dataset(options, history, download=True)
     say(f"Reading {', '.join(map(str, dataset.files[:3])) or options.path} as {dataset.format}.")

@@ -29,7 +29,7 @@ def blank_tokenizer(name: str) -> Tokenizer:
             (file,) = fetch(name, [_FILE])
         except HubError as error:
             raise OsicError(f"{advice} {error}") from error
-    return Subwords.given(file.read_bytes(), name)
+    return Subwords.from_file(file.read_bytes(), name)
 
 
 def learn_tokenizer(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Example, Problem
+from osic_jax.data.records import DataFault, Example
 from osic_jax.data.sources.listing import Encoding, Item, flagged
 from osic_jax.data.sources.names import as_id, is_true, meaning
 from osic_jax.data.sources.readers import json_rows
@@ -58,7 +58,7 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
         where = f"{name}, annotations[{index}]"
         image_id = as_id(note.get("image_id")) if isinstance(note, dict) else None
         if image_id not in names:
-            yield Problem(where, f'image_id {image_id} is not among the "images", so it is skipped')
+            yield DataFault(where, f'image_id {image_id} is not among the "images", so it is skipped')
         elif flags and (raised := [flag for flag in flags if is_true(note.get(flag))]):
             yield flagged(where, raised[0])
         elif not (unwanted and str(note.get(language_key)) in unwanted):
@@ -85,11 +85,11 @@ def _images(images: list[Any], path: Path) -> Generator[Item, None, dict[int | s
         where = f"{path}, images[{index}]"
         own_id = as_id(image.get("id")) if isinstance(image, dict) else None
         if own_id is None:
-            yield Problem(where, 'no "id", so the image is skipped')
+            yield DataFault(where, 'no "id", so the image is skipped')
             continue
         name = str(image.get("file_name") or image.get("filename") or own_id)
         yield Example(name, (), id=own_id, where=where)
         if names.setdefault(own_id, name) != name:
-            yield Problem(where, f"{name} and {names[own_id]} share id {own_id}; both are skipped")
+            yield DataFault(where, f"{name} and {names[own_id]} share id {own_id}; both are skipped")
             contested.add(own_id)
     return {own_id: name for own_id, name in names.items() if own_id not in contested}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Example, ImageSource, Problem
+from osic_jax.data.records import DataFault, Example, ImageSource
 from osic_jax.data.sources.listing import Item, Note, flagged
 from osic_jax.data.sources.names import (
     CAPTION_NUMBER,
@@ -67,7 +67,7 @@ class Columns:
     def examples(self, row: Row, where: str) -> Iterator[Item]:
         value = unpacked(row.get(self.image))
         if isinstance(value, Repeated):
-            yield Problem(where, f"{self.image!r} is given twice, so the row is skipped")
+            yield DataFault(where, f"{self.image!r} is given twice, so the row is skipped")
             return
         images = _as_list(value)
         if len(self.captions) == 1:
@@ -75,7 +75,7 @@ class Columns:
         else:  # With a column for each caption, some images simply have fewer.
             captions = [unpacked(row[key]) for key in self.captions if not _is_blank(row.get(key))]
         if is_broken_object(captions):
-            yield Problem(where, f"{captions[:40]!r} begins an object that is not valid, so the row is skipped")
+            yield DataFault(where, f"{captions[:40]!r} begins an object that is not valid, so the row is skipped")
             return
         if self.languages:
             pairs = by_language(captions, _cell_text(row, self.language_column))
@@ -97,7 +97,7 @@ class Columns:
                 continue
             name = as_id(image.get("path") if isinstance(image, dict) else image)  # As Hugging Face exports it.
             if name is None or name in MISSING:
-                yield Problem(where, f"no image is named under {self.image!r}, so the row is skipped")
+                yield DataFault(where, f"no image is named under {self.image!r}, so the row is skipped")
             elif isinstance(name, int):
                 yield Example(str(name), texts, split, name if self.id is None else own_id, group, where)
             else:

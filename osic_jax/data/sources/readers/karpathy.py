@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Example, Problem
+from osic_jax.data.records import DataFault, Example
 from osic_jax.data.sources.listing import Encoding, Item
 from osic_jax.data.sources.names import as_id
 from osic_jax.data.sources.readers.jsonfile import JsonFile, is_json
@@ -32,7 +32,7 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
         where = f"{path}, images[{index}]"
         name = image.get("filename", image.get("file_name")) if isinstance(image, dict) else None
         if not name or not isinstance(name, str):
-            yield Problem(where, 'no "filename", so the image is skipped')
+            yield DataFault(where, 'no "filename", so the image is skipped')
             continue
         if folder := image.get("filepath"):
             name = f"{str(folder).strip()}/{name.strip()}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Problem
+from osic_jax.data.records import DataFault
 from osic_jax.data.sources.listing import Counted, Item, flagged
 from osic_jax.data.sources.names import meaning, names_an_image
 from osic_jax.data.sources.readers.cells import unpacked
@@ -53,7 +53,7 @@ def read_rows(rows: Rows, path: Path, options: DataOptions, image: str = "") -> 
         if isinstance(row, dict):
             yield from columns.examples(flatten(row, where, remarks), where)
         else:
-            yield Problem(where, "not an object, so it is skipped")
+            yield DataFault(where, "not an object, so it is skipped")
     yield from remarks
 
 

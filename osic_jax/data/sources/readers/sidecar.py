@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Example, ImageFile, Problem
+from osic_jax.data.records import DataFault, Example, ImageFile
 from osic_jax.data.sources.folders import has_image_suffix, walk
 from osic_jax.data.sources.listing import Encoding, Item, Note
 from osic_jax.data.sources.readers.textfile import decode, encoding_of, read_bytes
@@ -54,9 +54,9 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
     for folder, names in folders.items():
         for image in (folder / name for name in names if has_image_suffix(name)):
             if (file := chosen.get(image)) is None:
-                yield Problem(str(image), "no .txt file beside it, so it is left out")
+                yield DataFault(str(image), "no .txt file beside it, so it is left out")
             elif file in documents:
-                yield Problem(str(file), f"it is {documents[file]}, so it is left out; save it as plain text")
+                yield DataFault(str(file), f"it is {documents[file]}, so it is left out; save it as plain text")
             else:
                 source, name = ImageFile(str(image)), image.relative_to(path).as_posix()
                 lines = [line for line in decode(contents[file], file, encodings[file])[0].split("\n") if line.strip()]
@@ -64,7 +64,7 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
                 yield Example(source, lines, where=f"{file}:1")
         texts = [folder / name for name in names if name.endswith(tuple(kinds))]
         if not paired.isdisjoint(texts):
-            yield from (Problem(str(f), "no image beside it, so it is left out") for f in texts if f not in paired)
+            yield from (DataFault(str(f), "no image beside it, so it is left out") for f in texts if f not in paired)
 
 
 def _choose(kinds: dict[str, dict[Path, Path]]) -> Generator[Item, None, dict[Path, Path]]:

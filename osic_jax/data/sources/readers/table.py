@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Problem
+from osic_jax.data.records import DataFault
 from osic_jax.data.sources.listing import Encoding, Item
 from osic_jax.data.sources.names import meaning, names_an_image
 from osic_jax.data.sources.readers.columns import SAMPLE_ROWS, Columns, Row, Unclear, choose_columns, is_header
@@ -85,12 +85,12 @@ def read_lines(table: Iterable[Line], shape: Shape, path: Path, options: DataOpt
     for line in body():
         where = f"{file}:{line.number}"
         if "\n" in line.text and isinstance(table, Delimited) and table.may_hide_rows(line.text):
-            yield Problem(where, "a quoted caption runs over lines that look like rows; is its quotation mark stray?")
+            yield DataFault(where, "a quoted caption runs over lines that look like rows; is its quotation mark stray?")
         if (row := fitter.row(line)) is not None:
             yield from columns.examples(row, where)
         else:
             what = f"{len(line.cells)} fields for {len(names)} columns, so the row is skipped"
-            yield Problem(where, f"{what}; put quotes around text that holds {shape.separator!r}")
+            yield DataFault(where, f"{what}; put quotes around text that holds {shape.separator!r}")
 
 
 class _Fitter:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import Example, ImageFile, Problem, check_size
+from osic_jax.data.records import DataFault, Example, ImageFile, check_size
 from osic_jax.data.sources.folders import has_image_suffix
 from osic_jax.data.sources.listing import Counted, Encoding, Item
 from osic_jax.data.sources.names import quoted
@@ -136,7 +136,7 @@ def _examples(pairs: Sequence[tuple[Member, Member]], path: Path, options: DataO
         try:
             value = JsonFile(text, Path(where)).document()
         except OsicError:
-            yield Problem(where, "not valid JSON, so the image is left out")
+            yield DataFault(where, "not valid JSON, so the image is left out")
             continue
         row = value if isinstance(value, dict) else {"caption": value}
         rows.append((where, row | {_PICTURE: Embedded(image, picture.name)}))

@@ -9,8 +9,17 @@ _HERE, _PACKAGE = Path(__file__).parent, Path(__file__).parents[3]
 _LIBRARY = "osic_lib"  # Another name, so that neither hides the other.
 # These may import only each other, `console.warn`, and what the folder's requirements.txt names.
 _MODULES = (
-    *("errors", "escapes", "data/colours", "data/images", "data/jpeg", "data/records", "data/sources/folders"),
-    *("text/captions", "text/orthography", "text/scoring", "text/scripts", "text/sentences", "text/subwords"),
+    *(
+        "errors",
+        "escapes",
+        "data/colours",
+        "data/images",
+        "data/jpeg",
+        "data/records",
+        "data/text",
+        "data/sources/folders",
+    ),
+    *("text/captions", "text/orthography", "text/scripts", "text/sentences", "text/subwords"),
     *("text/tokens", "text/words"),
 )
 

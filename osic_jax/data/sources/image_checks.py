@@ -1,0 +1,82 @@
+"""Whether each image can be read, and which picture it is. Sound images are remembered by their stamps."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from osic_jax.config import DataOptions
+from osic_jax.console import progress
+from osic_jax.data.digest import pixel_digest
+from osic_jax.data.images import PREPROCESSING_VERSION, describe_failure, try_decoding
+from osic_jax.data.records import ImageCheck, ImageSource, Record
+from osic_jax.files import cache_dir, write_text
+
+_VERSION = [4, PREPROCESSING_VERSION]  # Other decoding may refuse a file that was sound.
+_CHUNK = 64
+
+
+def cache_key(options: DataOptions, split: str) -> str:
+    return f"{os.path.abspath(options.path)}:{options.images}:{split}"
+
+
+def with_checks(records: Sequence[Record], title: str, key: str, thorough: bool = False) -> list[Record]:
+    """Each with its check. An image that has one is not decoded again."""
+    lacking = [record.image for record in records if record.check is None]
+    checks = iter(check_images(lacking, title, key, thorough) if lacking else ())
+    return [record if record.check else replace(record, check=next(checks)) for record in records]
+
+
+def check_images(images: Sequence[ImageSource], title: str, key: str, thorough: bool = False) -> list[ImageCheck]:
+    """`key` names the set in the cache. A thorough check trusts no earlier result."""
+    file = cache_dir() / "checked" / f"{_digest(key.encode(errors='replace'))}.json"
+    known = {} if thorough else _remembered(file)
+    chunks = [images[start : start + _CHUNK] for start in range(0, len(images), _CHUNK)]
+    checks: list[ImageCheck] = []
+    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+    try:
+        with progress(title, len(images)) as advance:
+            for done in pool.map(lambda chunk: [_check_image(image, known) for image in chunk], chunks):
+                checks += done
+                advance(len(done))
+    finally:
+        pool.shutdown(cancel_futures=True)  # Or Ctrl-C would wait for all the rest.
+    sound = {check.stamp: [check.digest, check.remark] for check in checks if not check.fault}
+    if thorough or not sound.keys() <= known.keys():
+        if len(known) < 2 * len(sound):  # The set may come again with or without a part, but must not grow for ever.
+            sound = known | sound
+        with contextlib.suppress(OSError):  # Without a cache it is only slower.
+            write_text(file, json.dumps({"version": _VERSION, "sound": sound}))
+    return checks
+
+
+def _remembered(file: Path) -> dict[str, list[str]]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(file.read_bytes())
+        if stored["version"] == _VERSION:
+            return dict(stored["sound"])
+    return {}
+
+
+def _check_image(image: ImageSource, known: dict[str, list[str]]) -> ImageCheck:
+    """Nothing short of decoding finds damage in the middle of a file."""
+    try:
+        stamp = _digest(image.stamp().encode(errors="backslashreplace"))
+        if stamp in known:
+            digest, remark = known[stamp]
+            return ImageCheck(digest=digest, stamp=stamp, remark=remark)
+        data = image.read()
+        remark = try_decoding(data)
+        digest = pixel_digest(data)
+    except Exception as error:  # Decoders raise nearly every type on a damaged file.
+        is_url = isinstance(error, OSError) and "://" in image.name
+        return ImageCheck("it is a URL; download it first" if is_url else describe_failure(error))
+    return ImageCheck(digest=digest, stamp=stamp, remark=remark)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

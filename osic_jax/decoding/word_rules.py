@@ -1,0 +1,115 @@
+"""Rules about a caption's words, for a search whose tokens may be parts of words, or of characters.
+
+A row's text is followed byte by byte, so a word is the same word however it was spelt in tokens. Case doesn't
+count, and nor does punctuation, except in a word that has nothing else.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, UInt8, UInt32
+
+_HASH = np.uint32(16_777_619)  # FNV's prime. A collision only forbids a word that was allowed.
+
+
+class Kind(enum.IntEnum):
+    SPACE = 0
+    LETTER = 1
+    ALONE = 2  # A word by itself, as in Chinese.
+    STOP = 3  # Punctuation that may follow a whole word.
+    SIGN = 4
+
+
+class Rules(NamedTuple):
+    spellings: UInt8[Array, "V K"]  # Each token's UTF-8, then zeros.
+    kinds: UInt8[Array, "C"]  # By code point. The last stands for all later ones.
+    folded: UInt32[Array, "C"]  # The code point without its case.
+    by_character: Bool[Array, ""]
+    no_repeat: Int[Array, ""]  # So many words in a row may not come twice.
+
+
+class WrittenText(NamedTuple):
+    """One row's text so far."""
+
+    words: UInt32[Array, "W"]  # Hashes of those that are finished.
+    runs: Int[Array, "W"]  # How many words before each one equal those before the open word.
+    finished: Int[Array, ""]
+    word: UInt32[Array, ""]  # The open word's hash.
+    kind: Int[Array, ""]  # The open word's: SPACE if there is none, and SIGN while it has only punctuation.
+    whole: Bool[Array, ""]  # The open word may gain no more letters.
+    code: UInt32[Array, ""]  # Of a character that lacks `missing` bytes.
+    missing: Int[Array, ""]
+    broken: Bool[Array, ""]  # A rule is.
+
+    @classmethod
+    def empty(cls, most_words: int) -> "WrittenText":
+        code, count, no = np.uint32(0), np.int32(0), np.False_
+        words, runs = np.full(most_words, code), np.full(most_words, count)
+        fields: list[Any] = [words, runs, count, code, count, no, code, count, no]
+        return cls(*fields)
+
+
+def _either(condition: Bool[Array, ""], one: WrittenText, other: WrittenText) -> WrittenText:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), one, other)
+
+
+def _matches(text: WrittenText) -> Int[Array, "W"]:
+    """How many words up to each finished one equal those up to the open word."""
+    same = (text.words == text.word) & (jnp.arange(len(text.words)) < text.finished) & (text.kind != Kind.SPACE)
+    return jnp.where(same, text.runs + 1, 0)
+
+
+def _finish_word(text: WrittenText, rules: Rules) -> WrittenText:
+    matches = _matches(text)
+    return text._replace(
+        words=text.words.at[text.finished].set(text.word),
+        runs=jnp.pad(matches[:-1], (1, 0)),
+        finished=text.finished + 1,
+        word=jnp.zeros_like(text.word),
+        kind=jnp.zeros_like(text.kind),
+        whole=jnp.zeros_like(text.whole),
+        broken=text.broken | (matches.max() >= rules.no_repeat),
+    )
+
+
+def _add_character(text: WrittenText, rules: Rules) -> WrittenText:
+    known = jnp.minimum(text.code, len(rules.kinds) - 1)
+    kind, folded = rules.kinds[known].astype(text.kind.dtype), rules.folded[known] + (text.code - known)
+    is_letter = (kind == Kind.LETTER) | (kind == Kind.ALONE)
+    parts = (kind == Kind.SPACE) | (kind == Kind.ALONE) | (is_letter & (text.kind == Kind.ALONE))
+    text = _either(parts & (text.kind != Kind.SPACE), _finish_word(text, rules), text)
+    has_letters = (text.kind == Kind.LETTER) | (text.kind == Kind.ALONE)
+    longer = text._replace(
+        word=(jnp.where(is_letter & ~has_letters, 0, text.word) ^ folded) * _HASH,
+        kind=jnp.where(is_letter, kind, Kind.SIGN),
+    )
+    text = _either(is_letter | ((kind != Kind.SPACE) & ~has_letters), longer, text)
+    return text._replace(broken=text.broken | (text.whole & (kind != Kind.STOP)))
+
+
+def _add_byte(text: WrittenText, byte: UInt32[Array, ""], rules: Rules) -> WrittenText:
+    ones = jax.lax.clz(~byte << 24).astype(text.missing.dtype)  # Its leading ones: 0 for ASCII, 1 within a character.
+    goes_on, bits = ones == 1, byte & (jnp.uint32(0x7F) >> ones.astype(byte.dtype))
+    text = text._replace(
+        code=jnp.where(goes_on, text.code << 6 | bits, bits),
+        missing=jnp.where(goes_on, text.missing - 1, jnp.maximum(ones - 1, 0)),
+    )
+    return _either(text.missing == 0, _add_character(text, rules), text)
+
+
+def write(text: WrittenText, spelling: UInt8[Array, "K"], rules: Rules) -> WrittenText:
+    """The text with these bytes added. It is `broken` if it could not end there.
+
+    That forbids "dog" + "s" where "dog" would repeat. If it did not, a row could be left with a word that it
+    can only get out of by misspelling it.
+    """
+
+    def add(index: Int[Array, ""], text: WrittenText) -> WrittenText:
+        return _add_byte(text, spelling[index].astype(jnp.uint32), rules)
+
+    text = jax.lax.fori_loop(0, (spelling != 0).sum(), add, text)
+    runs_on = text.whole & (text.missing > 0) & ~rules.by_character
+    return text._replace(broken=text.broken | runs_on | (_matches(text).max() >= rules.no_repeat))

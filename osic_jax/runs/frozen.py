@@ -1,0 +1,56 @@
+"""The weights that training leaves as they are. A run stores them once, and its checkpoints name them by digest."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from osic_jax.data.feature_cache import weights_digest
+from osic_jax.errors import OsicError
+from osic_jax.files import fresh_partial_beside
+
+
+def digest_of(weights: Mapping[str, np.ndarray]) -> str:
+    return weights_digest(weights)[:16]
+
+
+def frozen_file(folder: Path, digest: str) -> Path:
+    if not re.fullmatch("[0-9a-f]+", digest):
+        raise ValueError(f"{digest!r:.40} is no digest")
+    return folder / f"frozen-{digest}.safetensors"
+
+
+def write_frozen(file: Path, weights: Mapping[str, np.ndarray]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = fresh_partial_beside(file)
+    try:
+        with partial.open("xb") as out:
+            out.write(safetensors.numpy.save({path: np.asarray(x, order="C") for path, x in weights.items()}))
+            out.flush()
+            os.fsync(out.fileno())
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_frozen(file: Path) -> dict[str, np.ndarray]:
+    try:
+        weights = safetensors.numpy.load_file(file)
+    except (OSError, safetensors.SafetensorError):
+        weights = {}
+    if file != frozen_file(file.parent, digest_of(weights)):
+        raise OsicError(
+            f"{file} is missing or damaged, and the run's checkpoints need it: it holds the weights that don't train.\n"
+            "To make it again, start the same training in another --workdir with --config.train.max_steps=1, and copy "
+            "the file of that name."
+        )
+    return weights
+
+
+def remove_frozen(folder: Path, keep: Collection[str | None]) -> None:
+    for file in folder.glob("frozen-*.safetensors"):
+        if file.stem.removeprefix("frozen-") not in keep:
+            file.unlink()

@@ -1,0 +1,68 @@
+"""The training step. An objective supplies the loss, and all else that a step does is here."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Int
+
+from osic_jax.config import Config
+from osic_jax.data.pipeline import Batch
+from osic_jax.model.layers import PartKey
+from osic_jax.model.osic import OSIC
+from osic_jax.model.parameters import Blueprint, Params, statistics_of
+from osic_jax.training.objectives.base import MicroBatch, Objective
+from osic_jax.training.optimiser import Optimiser, global_norm
+from osic_jax.training.schedule import Schedule
+from osic_jax.training.state import TrainState
+
+
+def train_step(
+    state: TrainState,
+    frozen: Params,
+    batch: Batch,
+    *,
+    blueprint: Blueprint[OSIC],
+    objective: Objective,
+    optimiser: Optimiser,
+    config: Config,
+    schedule: Schedule,
+    scales_loss: bool,
+) -> TrainState:
+    """One update, from a batch that comes as micro-batches. If anything is not finite, nothing is learnt."""
+    options = config.train
+    step = state.counters.step
+    parts = len(batch.images)
+    key = jax.random.fold_in(jax.random.key(config.seed), step)
+    loss_scale = state.counters.loss_scale if scales_loss else 1.0
+
+    def scaled_loss(params: Params, statistics: Params, part: Int[Array, ""] | int) -> tuple[Array, Any]:
+        model = blueprint.bind(frozen | statistics | optimiser.unpack(params))
+        loss, metrics = objective.loss(model, MicroBatch.of(batch, part, step), PartKey(key, part))
+        return loss * loss_scale / parts, (metrics, statistics_of(model, statistics))
+
+    def add_part(part: Int[Array, ""] | int, so_far: Any) -> Any:
+        sums, statistics = so_far
+        gradients, (metrics, statistics) = jax.grad(scaled_loss, has_aux=True)(state.params, statistics, part)
+        return optax.tree.add(sums, (gradients, metrics)), statistics
+
+    start = (optax.tree.zeros_like(state.params), dict.fromkeys(objective.metrics, jnp.float32(0))), state.statistics
+    sums, statistics = add_part(0, start) if parts == 1 else jax.lax.fori_loop(0, parts, add_part, start)
+    gradients = optax.tree.scale(1 / loss_scale, sums[0])
+    metrics = optax.tree.scale(1 / parts, sums[1]) | {"gradient_norm": global_norm(gradients), "updates": 1}
+
+    chain = optimiser.chain(state.params, schedule.learning_rate(step), metrics["gradient_norm"])
+    updates, optimiser_state = chain.update(gradients, state.optimiser, state.params)
+    params = optax.apply_updates(state.params, updates)
+    totals = optax.tree.add(state.totals, metrics)
+    updated = state._replace(params=params, statistics=statistics, optimiser=optimiser_state, totals=totals)
+
+    # A streak that reached the limit never ends, so the loop sees it however seldom it looks.
+    finite = jnp.isfinite(metrics["gradient_norm"] + metrics["loss"])
+    finite &= state.counters.skipped_in_a_row < options.max_skipped_steps
+    state = optax.tree.where(finite, updated, state)._replace(counters=state.counters.after(finite, scales_loss))
+    if options.average:
+        average = optax.incremental_update(state.params, state.average, 1 - schedule.average_decay(step))
+        state = state._replace(average=average)
+    return state

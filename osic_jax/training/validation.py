@@ -1,0 +1,35 @@
+"""Validation CIDEr, by our own tokenizer and scorer, so that training needs no Java."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from osic_jax.console import warn
+from osic_jax.data.pipeline import Inputs
+from osic_jax.data.records import Record
+from osic_jax.inference.search import SearchOptions
+from osic_jax.inference.split_decoder import SplitDecoder
+from osic_jax.metrics.cider import CiderD
+from osic_jax.model.parameters import Params
+from osic_jax.runs.recipe import Recipe
+from osic_jax.text.scripts import splitter
+from osic_jax.training.trainer import Trainer
+
+
+class Validator:
+    def __init__(self, recipe: Recipe, trainer: Trainer, records: Sequence[Record], inputs: Inputs) -> None:
+        """It computes as `trainer` does. `inputs` are those of the `records`."""
+        search = dataclasses.replace(SearchOptions.of(recipe), frozen=trainer.backbone_is_frozen)
+        blueprint = trainer.blueprint if recipe is trainer.recipe else recipe.blueprint(trainer.compute)
+        self._decoder = SplitDecoder(blueprint.bind, recipe, search, trainer.layout)
+        self._inputs = inputs
+        self._count = len(records)
+        self._split = splitter(text for record in records for text in record.captions)
+        self._cider = CiderD([list(map(self._split, record.captions)) for record in records])
+
+    def __call__(self, params: Params) -> tuple[float, list[str]]:
+        """CIDEr x100, and the captions."""
+        found = self._decoder(params, self._inputs, self._count)
+        if None in found:
+            warn(f"The model gives no finite scores for {found.count(None):,} validation images, which score 0.")
+        captions = [caption or "" for caption in found]
+        return 100 * float(self._cider.score(range(self._count), list(map(self._split, captions))).mean()), captions
