@@ -63,9 +63,9 @@ parity: install-torch
 bench: install install-torch
 	$(BIN)/python benchmarks/speed.py --peer-python $(TORCH_BIN)/python $(out) $(if $(EAGER),--eager) $(CASES)
 
-# Each precision and attention path, and the paper's recipe at full size. Tiny without a GPU. Takes OUT=file.json.
+# That a card learns, and its speed on the paper's recipe. Tiny without a GPU. Takes OUT=file.json and PARTS="speed loop".
 gpu-check: install
-	$(BIN)/python benchmarks/gpu_check.py $(out)
+	$(BIN)/python benchmarks/gpu_check.py $(out) $(PARTS)
 
 # Compiles the paper's steps for a GPU, on a machine that needs none, and counts what they cost. Takes OUT=file.json.
 gpu-plan: $(call stamp,PLAN_)

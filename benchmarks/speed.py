@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--peer-python PATH] [--eager] [--out FILE.json] [CASE ...]
 
-Each side of a case has a process of its own, and they take turns, so that a slow spell hits all.
+Each side of a case has a process of its own, and their trials alternate, so that a slow spell hits all.
 """
 
 import argparse
@@ -25,8 +25,11 @@ from rich.table import Table
 from osic_jax.files import write_json
 from osic_jax.metrics.cider import CiderD
 
-# Turns that each side takes. `features` is timed for one image, and the others for one step.
-TURNS = {"matmul": 9, "xe_cached": 7, "xe_end_to_end": 9, "scst": 11, "beam": 11, "features": 21}
+# Trials of each side. `features` is timed for one image, and the others for one step.
+TRIALS = {"matmul": 9, "xe_cached": 7, "xe_end_to_end": 9, "scst": 11, "beam": 11, "features": 21}
+ON_A_CARD = {"paper_8": 9, "paper_24": 9}  # The paper's model at full size. A CPU runs them, tiny, only when asked.
+TRIALS |= ON_A_CARD
+CASES = [*list(TRIALS)[1:], "reward"]
 WORKER = Path(__file__).with_name("speed_worker.py")
 SETTLING_SECONDS = 0.25  # The other sides' idle threads spin for a while.
 
@@ -41,7 +44,7 @@ class Side(subprocess.Popen):
         self.module = module
 
     def ask(self, name: str, setting: dict[str, Any] | None = None) -> Any:
-        """Calls a function of the side's module. With a setting, `name` is a case, and one turn of it is timed."""
+        """Calls a function of the side's module. With a setting, `name` is a case, and one trial of it is timed."""
         with contextlib.suppress(BrokenPipeError):
             self.stdin.write(json.dumps([name, setting]).encode() + b"\n")
         line = self.stdout.readline()
@@ -61,25 +64,27 @@ def compare(case: str, about: dict[str, Any], peer_python: str, compiled: bool) 
         about |= {"ours": sides["ours"].ask("describe"), "peer": sides["eager"].ask("describe")}
         if about["ours"]["device"] != about["peer"]["device"]:
             raise Failed(f"JAX found a {about['ours']['device']} and PyTorch a {about['peer']['device']}.")
-        turns: dict[str, list[Any]] = {name: [] for name in sides}
-        for _ in range(2 + TURNS[case]):
-            for name in list(turns):
+        trials: dict[str, list[Any]] = {name: [] for name in sides}
+        for _ in range(2 + TRIALS[case]):
+            for name in list(trials):
                 time.sleep(SETTLING_SECONDS)
                 try:
-                    turns[name].append(sides[name].ask(case, about["ours"] | {"compiled": name == "compiled"}))
+                    trials[name].append(sides[name].ask(case, about["ours"] | {"compiled": name == "compiled"}))
                 except Failed as error:
                     if name != "compiled":
                         raise
                     result["compile_error"] = str(error)
-                    del turns[name]
-        for name, ((first, steps, _), (second, _, _), *rest) in turns.items():
+                    del trials[name]
+        for name, ((first, steps, _), (second, _, _), *rest) in trials.items():
             low, result[name], high = statistics.quantiles([total / steps for total, _, _ in rest], n=4)
             result[f"{name}_quartiles"] = [low, high]
             result[f"{name}_warm_up"] = max(0, first + second - 2 * steps * result[name])
             result[f"{name}_peak_bytes"] = sides[name].ask("peak_memory")
-    faster = min(turns.keys() - {"ours"}, key=result.__getitem__)
+        if case == "scst":
+            result["reward_share"] = sides["ours"].ask("reward_seconds") / result["ours"]
+    faster = min(trials.keys() - {"ours"}, key=result.__getitem__)
     result |= {f"peer{part}": result[faster + part] for part in ("", "_quartiles", "_warm_up", "_peak_bytes")}
-    _, steps, flops = turns["ours"][0]
+    _, steps, flops = trials["ours"][0]
     return result | {"peer_mode": faster, "speedup": result["peer"] / result["ours"], "flops": flops / steps}
 
 
@@ -109,6 +114,8 @@ def show(results: dict[str, Any]) -> None:
             cells += [pair(result, ["ours_peak_bytes", "peer_peak_bytes"], 1e9, 1), f"{result['share_of_peak']:.0%}"]
         table.add_row(*cells)
     Console(width=160).print(table)
+    if "scst" in results:
+        print(f"The reward on the host takes {results['scst']['reward_share']:.1%} of our self-critical step.")
 
 
 def measure(cases: list[str], peer_python: str, compiled: bool, out: Path | None) -> dict[str, Any]:
@@ -118,7 +125,8 @@ def measure(cases: list[str], peer_python: str, compiled: bool, out: Path | None
     print(f"{about['ours']['name']}, against {about['peer']['name']}, in {about['ours']['dtype']}.")
     print(f"The faster side's large matrix product reaches {peak / 1e9:,.0f} GFLOP/s.", flush=True)
     results: dict[str, Any] = {}
-    for case in cases:
+    usual = [case for case in CASES if about["ours"]["device"] == "gpu" or case not in ON_A_CARD]
+    for case in cases or usual:
         print(f"Timing {case}.", file=sys.stderr)
         if case == "reward":
             results |= rewards()
@@ -134,14 +142,13 @@ def measure(cases: list[str], peer_python: str, compiled: bool, out: Path | None
 
 
 def main() -> None:
-    cases = [*list(TURNS)[1:], "reward"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", default=cases, help=", ".join(cases))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--peer-python", default=sys.executable, metavar="PATH", help="the Python that has PyTorch")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--out", type=Path, help="also write the figures here, after each case")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(cases):
+    if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     if args.out and (args.out.is_dir() or not os.access(args.out.absolute().parent, os.W_OK)):
         parser.error(f"can't write {args.out}")

@@ -1,5 +1,7 @@
 """Our side of `speed.py`: the steps that training and evaluation run."""
 
+import statistics
+import time
 from typing import Any
 
 import hlo
@@ -8,6 +10,7 @@ import workload
 from rig import Rig
 from workload import DECODED_WORDS, Work
 
+from osic_jax import SwinConfig
 from osic_jax.cli.process import reuse_freed_memory
 from osic_jax.devices import choose_precision, describe_devices
 from osic_jax.inference.features import extraction_batch_size, extractor
@@ -17,6 +20,7 @@ reuse_freed_memory()  # As the command line does.
 
 _PLAIN = {"train.remat": False, "train.micro_batches": 1, "train.sampling_increase": 0}
 _CACHED = _PLAIN | {"model.backbone.frozen": True, "model.dmse.merge": "pool"}
+_reward_seconds: list[float] = []
 
 
 def describe() -> dict[str, Any]:
@@ -46,7 +50,7 @@ def _training(rig: Rig, steps: int) -> Work:
         nonlocal state
         for batch in batches:
             state = rig.step(state, batch)
-        if state.counters["skipped"]:
+        if state.counters.skipped:
             raise FloatingPointError("A step was skipped, so its time says nothing.")
 
     return Work(run, steps, sum(hlo.flops(rig.traced(i).jaxpr, DECODED_WORDS) for i in range(steps)))
@@ -66,18 +70,47 @@ def xe_end_to_end(setting: dict[str, Any]) -> Work:
     return _training(Rig("coco_xe", _PLAIN | {"model.backbone.name": workload.SWIN_T}), steps=1)
 
 
+def _papers_step(setting: dict[str, Any], batch_size: int) -> Work:
+    backbone = SwinConfig(*workload.PAPERS_SWIN[setting["device"]])
+    return _training(Rig("coco_xe", _PLAIN | {"train.batch_size": batch_size}, backbone), steps=1)
+
+
+def paper_8(setting: dict[str, Any]) -> Work:
+    return _papers_step(setting, 8)
+
+
+def paper_24(setting: dict[str, Any]) -> Work:
+    return _papers_step(setting, 24)
+
+
 def scst(setting: dict[str, Any]) -> Work:
-    return _training(Rig("coco_scst", _CACHED | {"data.max_words": DECODED_WORDS, "scst.sampler": "sample"}), steps=1)
+    rig = Rig("coco_scst", _CACHED | {"data.max_words": DECODED_WORDS})
+    reward = rig.trainer.objective.reward
+    on_host = reward.on_host
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        earned = on_host(*arguments)
+        _reward_seconds.append(time.perf_counter() - start)
+        return earned
+
+    reward.on_host = timed
+    return _training(rig, steps=1)
+
+
+def reward_seconds() -> float:
+    """The host's part of a self-critical step: from tokens to texts, and their CIDEr."""
+    return statistics.median(_reward_seconds)
 
 
 def beam(setting: dict[str, Any]) -> Work:
     rig = Rig("coco_xe", _CACHED | {"data.max_words": DECODED_WORDS})
     return _call(
-        make_search(rig.learner.blueprint.bind, SearchOptions.of(rig.recipe)), rig.params(), rig.inputs.load(range(32))
+        make_search(rig.trainer.blueprint.bind, SearchOptions.of(rig.recipe)), rig.params(), rig.inputs.load(range(32))
     )
 
 
 def features(setting: dict[str, Any]) -> Work:
     rig = Rig("cpu_xe", {"model.backbone.frozen": False})
-    work = _call(extractor(rig.learner.blueprint), rig.params(), rig.inputs.load(range(setting["batch"])))
+    work = _call(extractor(rig.trainer.blueprint), rig.params(), rig.inputs.load(range(setting["batch"])))
     return work._replace(steps=setting["batch"])

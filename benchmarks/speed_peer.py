@@ -4,6 +4,9 @@ It has transformers' Swin, our DMSE in PyTorch, and mBART's pre-norm layers: one
 place and three decoder layers. It uses fused attention, fused Adam, `generate` with its key/value cache,
 and autocast on a GPU. It encodes each image once, and pads captions only to the longest in the batch.
 With `setting["compiled"]`, torch.compile in its default mode gets all but the update and `generate`'s bookkeeping.
+
+The `paper_*` cases have Swin-L and our DDR itself, and torch.compile captures their forward and backward passes as
+CUDA graphs.
 """
 
 import functools
@@ -42,17 +45,41 @@ def _autocast(setting: dict[str, Any]) -> torch.autocast:
 
 
 def _compiled(function: Callable[..., Any], setting: dict[str, Any]) -> Callable[..., Any]:
-    return torch.compile(function) if setting["compiled"] else function
+    return torch.compile(function, mode=setting.get("mode")) if setting["compiled"] else function
+
+
+class CascadeDDR(nn.Module):
+    """Equations 3 and 5. Ours keeps this attention in float32, and here autocast has it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spatial = nn.MultiheadAttention(WIDTH, 8, batch_first=True)
+        self.spatial_norm = nn.InstanceNorm1d(WIDTH, affine=True)  # Along the tokens.
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.channel_norm = nn.LayerNorm(WIDTH)
+        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2048), nn.ReLU(), nn.Linear(2048, WIDTH))
+        self.dropout = nn.Dropout(0.1)
+        self.last_norm = nn.LayerNorm(WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.dropout(x)
+        x = x + self.dropout(self.spatial_norm(self.spatial(x, x, x, need_weights=False)[0].mT).mT)
+        channels = nn.functional.scaled_dot_product_attention(*self.qkv(x).mT.chunk(3, dim=1))
+        x = x + self.dropout(self.channel_norm(channels.mT))
+        return self.last_norm(x + self.dropout(self.mlp(x)))
 
 
 class Captioner(nn.Module):
-    def __init__(self, end_to_end: bool = False) -> None:
+    def __init__(self, swin: transformers.SwinConfig | None = None, ddr: bool = False) -> None:
+        """Without `swin`, it takes cached features."""
         super().__init__()
-        self.swin = transformers.SwinModel(transformers.SwinConfig(), add_pooling_layer=False) if end_to_end else None
+        self.swin = transformers.SwinModel(swin, add_pooling_layer=False) if swin else None
+        self.ddr = CascadeDDR() if ddr else None
+        self.side = swin.image_size // 32 if swin else 0  # Of the last sight.
         self._found: list[Tensor] = []
         for stage in self.swin.encoder.layers[:3] if self.swin else []:
             stage.downsample.register_forward_pre_hook(lambda _, args: self._found.append(args[0]))
-        channels = [96 * 64 >> i for i in range(4)] if end_to_end else [c for _, _, c in workload.CACHED_SHAPES]
+        channels = [swin.embed_dim * 64 >> i for i in range(4)] if swin else [c for _, _, c in workload.CACHED_SHAPES]
         self.embeds = nn.ModuleList(nn.Sequential(nn.Linear(c, WIDTH), nn.LayerNorm(WIDTH)) for c in channels)
         joined = 4 * WIDTH
         self.salience = nn.Sequential(
@@ -81,14 +108,14 @@ class Captioner(nn.Module):
         last = self.swin(pixels.permute(0, 3, 1, 2) / 255).last_hidden_state
         found = [*self._found, last]
         self._found.clear()
-        patches = [x.reshape(len(x), 7, 8 >> i, 7, -1).transpose(2, 3) for i, x in enumerate(found)]
-        return [x.reshape(len(x), 49, -1) for x in patches]
+        patches = [x.reshape(len(x), self.side, 8 >> i, self.side, -1).transpose(2, 3) for i, x in enumerate(found)]
+        return [x.reshape(len(x), self.side**2, -1) for x in patches]
 
     def encode(self, inputs: Any) -> Tensor:
         sights = self._sights(inputs) if self.swin else [x.flatten(1, 2).float() for x in inputs]
         m = torch.cat([embed(x) for embed, x in zip(self.embeds, sights, strict=True)], -1)
         x = self.out(self.norm(m * self.salience(m.mean(1, keepdim=True))) + m)
-        return self.text.model.encoder(inputs_embeds=x).last_hidden_state
+        return self.ddr(x) if self.ddr else self.text.model.encoder(inputs_embeds=x).last_hidden_state
 
     def logits(self, memory: Tensor, inputs: Tensor) -> Tensor:
         repeated = BaseModelOutput(memory.repeat_interleave(len(inputs) // len(memory), 0))
@@ -117,6 +144,7 @@ def _training(model: Captioner, losses: list[Any], setting: dict[str, Any]) -> W
 
     def run() -> float:
         for compute_loss in losses:
+            torch.compiler.cudagraph_mark_step_begin()
             with _autocast(setting):
                 loss = compute_loss()
             scaler.scale(loss).backward()
@@ -136,8 +164,9 @@ def _cross_entropy(model: Captioner, inputs: Any, steps: int, setting: dict[str,
         return nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), ignore_index=PAD, label_smoothing=0.1)
 
     references, losses, compiled_loss = workload.generate(2000), [], _compiled(loss, setting)
+    batch = len(inputs) if model.swin else BATCH
     for step in range(steps):
-        images = references[step * BATCH : (step + 1) * BATCH]
+        images = references[step * batch : (step + 1) * batch]
         rows = [torch.tensor([START, *VOCABULARY.targets(" ".join(c), 20)]) for image in images for c in image]
         tokens = nn.utils.rnn.pad_sequence(rows, True, PAD).to(DEVICE)
         if steps > 1:  # One program for all lengths, where torch.compile would make it only at the second.
@@ -157,7 +186,24 @@ def xe_cached(setting: dict[str, Any]) -> Work:
 
 
 def xe_end_to_end(setting: dict[str, Any]) -> Work:
-    return _cross_entropy(Captioner(end_to_end=True), _on_device(workload.pixels(BATCH, 224)), 1, setting)
+    return _cross_entropy(Captioner(transformers.SwinConfig()), _on_device(workload.pixels(BATCH, 224)), 1, setting)
+
+
+def _papers_step(setting: dict[str, Any], batch: int) -> Work:
+    width, depths, heads, window, size = workload.PAPERS_SWIN[setting["device"]]
+    swin = transformers.SwinConfig(
+        image_size=size, embed_dim=width, depths=list(depths), num_heads=list(heads), window_size=window
+    )
+    pixels = _on_device(workload.pixels(batch, size))
+    return _cross_entropy(Captioner(swin, ddr=True), pixels, 1, setting | {"mode": "reduce-overhead"})
+
+
+def paper_8(setting: dict[str, Any]) -> Work:
+    return _papers_step(setting, 8)
+
+
+def paper_24(setting: dict[str, Any]) -> Work:
+    return _papers_step(setting, 24)
 
 
 def scst(setting: dict[str, Any]) -> Work:

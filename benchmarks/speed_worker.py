@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-_REPEATS = {"cpu": 1, "gpu": 10}  # In one turn. A card's step is over before its clocks have risen.
+_REPEATS = {"cpu": 1, "gpu": 10}  # In one trial. A card's step is over before its clocks have risen.
 
 
 def serve(module: str) -> None:

@@ -18,6 +18,8 @@ VOCABULARY = Vocabulary([*SPECIAL_WORDS, *(f"w{i}" for i in range(9_500 - len(SP
 SAMPLES = 5  # An image.
 DECODED_WORDS = 12  # A COCO caption's mean length with its end token, rounded up.
 SWIN_T = "swin_tiny_patch4_window7_224"
+# The paper's Swin-L, and for a CPU a stand-in that only tries the code: width, depths, heads, window and image size.
+PAPERS_SWIN = {"gpu": (192, (2, 2, 18, 2), (6, 12, 24, 48), 12, 384), "cpu": (16, (1, 1, 1, 1), (1, 1, 2, 2), 2, 64)}
 # Swin-L's sights at 384 px, pooled to its last grid.
 CACHED_SHAPES = [(12, 12, 192 << i) for i in range(4)]
 MATMUL_SIDE = {"cpu": 2048, "gpu": 8192}

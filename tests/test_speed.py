@@ -7,7 +7,7 @@ import sys
 import pytest
 import speed
 
-# A turn takes SECONDS[side], or that side fails in the way named.
+# A trial takes SECONDS[side], or that side fails in the way named.
 SIDE = """
 import os, time, types
 clock = [0]
