@@ -1,0 +1,16 @@
+"""osic-siglip's second stage: self-critical training after osic_siglip_xe.
+
+python main.py --config osic_siglip_scst [--config.train.init_from=RUN]
+"""
+
+from ml_collections import ConfigDict
+
+from osic_jax import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("siglip_scst")
+    config.train.init_from = "runs/osic_siglip_xe"
+    config.train.epochs = 2
+    config.train.validations_per_epoch = 2
+    return config
