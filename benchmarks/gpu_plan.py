@@ -1,6 +1,7 @@
-"""Compiles the paper's programs for an H100 that need not be there, and counts what they hold. `make gpu-plan` runs it.
+"""Compiles the paper's programs and SmolVLM's LoRA step for an H100 that need not be there, and counts their work.
 
-These are counts, not times. Scheduled sampling's first pass is counted, and decoding runs for 12 words.
+`make gpu-plan` runs it. These are counts, not times. Scheduled sampling's first pass is counted, and decoding
+runs for 12 words.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from osic_jax.devices import Layout
 from osic_jax.inference.search import SearchOptions, inference_compute, make_search
 from osic_jax.model.kernels import fused_attention
 
+CONFIGS = {"xe": "coco_xe", "scst": "coco_scst", "beam": "coco_xe", "lora": "finetune_vlm"}
 JAX_SHARE = 0.75  # Of a card's memory, which JAX takes unless it is told otherwise.
 H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
@@ -41,7 +43,7 @@ def cpu_seconds() -> float:
 
 
 def trace(case: str, overrides: dict[str, str], layout: Layout, memory: float) -> tuple[Any, dict[str, Any]]:
-    rig = Rig("coco_scst" if case == "scst" else "coco_xe", overrides, layout=layout, memory=memory)
+    rig = Rig(CONFIGS[case], overrides, layout=layout, memory=memory)
     if case != "beam":
         plan = rig.trainer.plan
         picked = {
@@ -72,7 +74,7 @@ def print_profile(kernels: list[hlo.Kernel]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="xe|scst|beam", default=["xe", "scst", "beam"])
+    parser.add_argument("cases", nargs="*", metavar="|".join(CONFIGS), default=list(CONFIGS))
     parser.add_argument("--out", type=Path, help="a JSON file, written again after each case")
     parser.add_argument("--card-gb", type=float, default=80, help="the memory to plan for, in GiB")
     parser.add_argument("--set", nargs="*", metavar="KEY=VALUE", default=[], help="config overrides")

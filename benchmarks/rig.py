@@ -1,7 +1,7 @@
 """The training loop's own `Trainer` for a bundled config, on generated data and random weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,12 +10,14 @@ import workload
 
 from osic_jax.backbones import architecture_named
 from osic_jax.config import load_config, resolve
+from osic_jax.config.inheritance import inherit
 from osic_jax.data.pipeline import Batch
 from osic_jax.devices import Layout
 from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.paths import HEAD
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.vision_language import vision_language_recipe
 from osic_jax.text.tokens import END
 from osic_jax.training.schedule import Schedule
 from osic_jax.training.state import TrainState
@@ -24,6 +26,9 @@ from osic_jax.training.trainer import Trainer
 
 def recipe_of(name: str, overrides: Mapping[str, Any] | None = None, backbone: BackboneConfig | None = None) -> Recipe:
     config = resolve(load_config(name), overrides or {})
+    if config.train.init_from == workload.SMOLVLM:
+        pretrained = vision_language_recipe(workload.SMOLVLM)
+        return replace(pretrained, config=inherit(config, pretrained.config))
     return Recipe(config, backbone or architecture_named(config.model.backbone.name), workload.VOCABULARY)
 
 
@@ -53,6 +58,9 @@ class Rig:
         self.inputs = _Generated(self.recipe)
         self.schedule = Schedule.of(self.config, workload.COCO_IMAGES)
         self.references = [list(map(" ".join, image)) for image in workload.generate(2000)]
+        if self.recipe.language_model:
+            self.references = workload.english(2000)
+        self.frozen: dict[str, Any] = {}
         self.trainer = Trainer(self.recipe, self.references, self.schedule, self.layout, memory or self.layout.memory())
         self.batches = self.trainer.batches(self.inputs)
 
@@ -64,17 +72,20 @@ class Rig:
             path: 0.02 * rng.standard_normal(like.shape, np.float32) + np.float32(path.endswith(".scale"))
             for path, like in (HEAD.select(shapes) if self.trainer.backbone_is_frozen else shapes).items()
         }
-        params["decoder.word_bias"][END] = 0 if may_end else -1e4
+        if not self.recipe.language_model:  # Among its 49,280 tokens, random weights hardly ever choose the end.
+            params["decoder.word_bias"][END] = 0 if may_end else -1e4
         return params
 
     def state(self, may_end: bool = False) -> TrainState:
-        return self.layout.put_state(self.trainer.first_state(Checkpoint(0, self.params(may_end), {}, {})))
+        params = self.params(may_end)
+        self.frozen = self.layout.put_state(self.trainer.frozen(params))
+        return self.layout.put_state(self.trainer.first_state(Checkpoint(0, params, {}, {})))
 
     def batch(self, number: int = 0) -> Batch:
         return self.trainer.put(self.batches(number), {})
 
     def step(self, state: TrainState, batch: Batch) -> TrainState:
-        return self.trainer.step(state, {}, batch)
+        return self.trainer.step(state, self.frozen, batch)
 
     def abstract(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.layout.whole), tree)
@@ -83,4 +94,5 @@ class Rig:
         """The step for that batch, with nothing allocated."""
         batch = self.batches(number)
         batch = batch._replace(images=np.int32(batch.images))
-        return self.trainer.step.trace(*self.abstract((self.trainer.abstract_state, {}, batch)))
+        frozen = HEAD.select(self.trainer.frozen(self.trainer.blueprint.shapes))
+        return self.trainer.step.trace(*self.abstract((self.trainer.abstract_state, frozen, batch)))

@@ -25,8 +25,9 @@ from rich.table import Table
 from osic_jax.files import write_json
 from osic_jax.metrics.cider import CiderD
 
-# Trials of each side. `features` is timed for one image, and the others for one step.
+# Trials of each side. `features` and `vlm_caption` are timed for one image, and the others for one step.
 TRIALS = {"matmul": 9, "xe_cached": 7, "xe_end_to_end": 9, "scst": 11, "beam": 11, "features": 21}
+TRIALS |= {"vlm_caption": 3, "vlm_lora": 5}
 ON_A_CARD = {"paper_8": 9, "paper_24": 9}  # The paper's model at full size. A CPU runs them, tiny, only when asked.
 TRIALS |= ON_A_CARD
 CASES = [*list(TRIALS)[1:], "reward"]

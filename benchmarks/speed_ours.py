@@ -1,5 +1,6 @@
 """Our side of `speed.py`: the steps that training and evaluation run."""
 
+import dataclasses
 import statistics
 import time
 from typing import Any
@@ -114,3 +115,16 @@ def features(setting: dict[str, Any]) -> Work:
     rig = Rig("cpu_xe", {"model.backbone.frozen": False})
     work = _call(extractor(rig.trainer.blueprint), rig.params(), rig.inputs.load(range(setting["batch"])))
     return work._replace(steps=setting["batch"])
+
+
+def vlm_caption(setting: dict[str, Any]) -> Work:
+    settings = {"model.decoder.lora_rank": 0, "model.backbone.frozen": False, "decode.beam_size": 1}
+    rig = Rig("finetune_vlm", settings | _PLAIN | {"data.max_words": DECODED_WORDS})
+    options = dataclasses.replace(SearchOptions.of(rig.recipe), frozen=True, max_tokens=DECODED_WORDS)
+    work = _call(make_search(rig.trainer.blueprint.bind, options), rig.params(), rig.inputs.load(range(8)))
+    return work._replace(steps=8)
+
+
+def vlm_lora(setting: dict[str, Any]) -> Work:
+    sizes = {"train.batch_size": workload.LORA_BATCH, "model.decoder.lora_rank": workload.LORA_RANK}
+    return _training(Rig("finetune_vlm", _PLAIN | sizes), steps=1)

@@ -6,7 +6,7 @@ and autocast on a GPU. It encodes each image once, and pads captions only to the
 With `setting["compiled"]`, torch.compile in its default mode gets all but the update and `generate`'s bookkeeping.
 
 The `paper_*` cases have Swin-L and our DDR itself, and torch.compile captures their forward and backward passes as
-CUDA graphs.
+CUDA graphs. The `vlm_*` cases have transformers' own SmolVLM, with PEFT's LoRA.
 """
 
 import functools
@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 import transformers
 import workload
@@ -138,8 +139,9 @@ def _on_device(arrays: Any) -> Any:
     return list(map(_on_device, arrays)) if isinstance(arrays, list) else torch.from_numpy(arrays).to(DEVICE)
 
 
-def _training(model: Captioner, losses: list[Any], setting: dict[str, Any]) -> Work:
-    adam = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
+def _training(model: nn.Module, losses: list[Any], setting: dict[str, Any]) -> Work:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    adam = torch.optim.Adam(trained, 1e-6, fused=True)
     scaler = torch.amp.GradScaler(DEVICE, enabled=setting["dtype"] == "float16")
 
     def run() -> float:
@@ -149,7 +151,7 @@ def _training(model: Captioner, losses: list[Any], setting: dict[str, Any]) -> W
                 loss = compute_loss()
             scaler.scale(loss).backward()
             scaler.unscale_(adam)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
             scaler.step(adam)
             scaler.update()
             adam.zero_grad()
@@ -255,3 +257,50 @@ def features(setting: dict[str, Any]) -> Work:
             return [grid.cpu() for grid in compiled_extract(inputs)]
 
     return Work(run, len(pixels))
+
+
+def _smolvlm() -> tuple[Any, Any, str]:
+    """The model, its tokenizer, and the conversation up to the caption."""
+    config = transformers.AutoConfig.from_pretrained(workload.SMOLVLM)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype="float32", attn_implementation="sdpa")
+    tile = f"<fake_token_around_image><global-img>{'<image>' * 64}<fake_token_around_image>"
+    prompt = "Provide a one-sentence caption for the provided image."
+    asked = f"<|im_start|>User:{tile}{prompt}<end_of_utterance>\nAssistant:"
+    return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(workload.SMOLVLM), asked
+
+
+def vlm_caption(setting: dict[str, Any]) -> Work:
+    model, tokenizer, asked = _smolvlm()
+    if setting["compiled"]:
+        model.model.vision_model.compile()
+        model.model.text_model.compile(dynamic=True)
+    text = tokenizer([asked] * 8, return_tensors="pt").to(DEVICE)
+    pixels = _on_device(workload.pixels(8, 512))
+    length = {"min_new_tokens": DECODED_WORDS, "max_new_tokens": DECODED_WORDS}
+
+    def run() -> Tensor:
+        with torch.inference_mode(), _autocast(setting):
+            tiles = pixels.permute(0, 3, 1, 2)[:, None] / 127.5 - 1
+            return model.eval().generate(**text, pixel_values=tiles, do_sample=False, **length).cpu()
+
+    return Work(run, len(pixels))
+
+
+def vlm_lora(setting: dict[str, Any]) -> Work:
+    """It is spared all that it can be: the tower, repeating the connector, and the logits of the prefix."""
+    model, tokenizer, asked = _smolvlm()
+    adapted = r".*(text_model.*_proj|modality_projection\.proj)"
+    peft.get_peft_model(model, peft.LoraConfig(r=workload.LORA_RANK, target_modules=adapted))
+    captions = [caption for image in workload.english(2000)[: workload.LORA_BATCH] for caption in image]
+    texts = [f"{asked} {caption}<end_of_utterance>" for caption in captions]
+    ids, is_text = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(DEVICE).values()
+    given = len(tokenizer(asked).input_ids)
+    targets = ids.masked_fill(is_text == 0, -100)[:, given:]
+    (features,) = _on_device(workload.features(workload.LORA_BATCH, [(32, 32, 768)]))
+
+    def loss() -> Tensor:
+        tiles = model.model.connector(features.flatten(1, 2).float()).repeat_interleave(len(ids) // len(features), 0)
+        logits = model(ids[:, :-1], image_hidden_states=tiles, logits_to_keep=targets.shape[1], use_cache=False).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    return _training(model.train(), [_compiled(loss, setting)], setting)

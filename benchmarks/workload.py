@@ -1,12 +1,15 @@
 """The generated work that the benchmarks share. It imports neither JAX nor PyTorch."""
 
+import re
 import resource
 import sys
 from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
+import huggingface_hub
 import numpy as np
+import tokenizers
 
 from osic_jax.text.tokens import SPECIAL_WORDS
 from osic_jax.text.words import Vocabulary
@@ -22,6 +25,9 @@ SWIN_T = "swin_tiny_patch4_window7_224"
 PAPERS_SWIN = {"gpu": (192, (2, 2, 18, 2), (6, 12, 24, 48), 12, 384), "cpu": (16, (1, 1, 1, 1), (1, 1, 2, 2), 2, 64)}
 # Swin-L's sights at 384 px, pooled to its last grid.
 CACHED_SHAPES = [(12, 12, 192 << i) for i in range(4)]
+# Only its config and its tokenizer are downloaded. Both sides have random weights.
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LORA_BATCH, LORA_RANK = 4, 16
 MATMUL_SIDE = {"cpu": 2048, "gpu": 8192}
 
 
@@ -41,6 +47,13 @@ def generate(images: int = COCO_IMAGES) -> list[list[Words]]:
     lengths = 7 + rng.poisson(3.5, (images, 5))
     words = iter(rng.choice(vocabulary, lengths.sum(), p=odds / odds.sum()))
     return [[list(islice(words, length)) for length in row] for row in lengths.tolist()]
+
+
+def english(images: int) -> list[list[str]]:
+    """The captions of `generate`, in words that are one token each for SmolVLM."""
+    tokens = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(SMOLVLM, "tokenizer.json")).get_vocab()
+    words = [token[1:] for token in sorted(tokens, key=tokens.get) if re.fullmatch("Ġ[A-Za-z]+", token)]
+    return [[" ".join(words[int(word[1:])] for word in caption) for caption in image] for image in generate(images)]
 
 
 def pixels(count: int, size: int) -> np.ndarray:

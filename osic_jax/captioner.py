@@ -41,9 +41,7 @@ class Description:
     """What a `Captioner` made of one picture."""
 
     image: Picture
-    captions: list[str] = field(
-        default_factory=list
-    )  # Best first, unless they were sampled. Empty if there is an `error`.
+    captions: list[str] = field(default_factory=list)  # Best first, unless sampled. Empty if there is an `error`.
     log_probs: list[float] = field(default_factory=list)
     error: str | None = None  # Why the picture can't be read.
     words: list[Word] = field(default_factory=list)  # Of the best caption, each with its probability.
@@ -94,14 +92,19 @@ class Captioner:
         beam_size: int | None = None,
         backbone: str | os.PathLike[str] | None = None,
         trust_code: bool = False,
+        prompt: str | None = None,
+        max_words: int | None = None,
     ) -> "Captioner":
-        """`model` is a run's folder, an export's folder or hub id, or a shipped name; None is flickr8k-dinov2.
+        """`model` is a run, an export, a shipped name or a vision-language model such as SmolVLM; None is osic-siglip.
 
         A list of them is an ensemble, which decodes with the first one's settings. `checkpoint` chooses within a
         run. `backbone` is a folder to read in place of the hub, for an export that names its backbone.
-        `trust_code` lets the model import the components that it names.
+        `trust_code` lets the model import the components that it names. `prompt` is what a language model is asked,
+        and `max_words` is where a caption is cut; both are the model's own unless they are given.
         """
-        first, *others = open_members(model, checkpoint, trust=trust_code, backbone=backbone)
+        overrides = {"model.decoder.prompt": prompt, "data.max_words": max_words}
+        overrides = {name: value for name, value in overrides.items() if value is not None}
+        first, *others = open_members(model, checkpoint, overrides, trust=trust_code, backbone=backbone)
         recipe = replace(first.recipe, config=first.recipe.config.with_beam(beam_size))
         return cls(recipe, first.params, [(other.recipe, other.params) for other in others])
 

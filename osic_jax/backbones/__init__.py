@@ -8,6 +8,7 @@ from typing import Any
 from osic_jax.backbones.clip.weights import CLIP
 from osic_jax.backbones.dinov2.weights import DINOV2
 from osic_jax.backbones.family import BackboneFamily, config_from
+from osic_jax.backbones.idefics3.weights import IDEFICS3
 from osic_jax.backbones.locate import PretrainedFiles, locate_pretrained, locate_settings
 from osic_jax.backbones.pretrained import Weights, read_config, read_weights
 from osic_jax.backbones.siglip.weights import SIGLIP
@@ -21,15 +22,16 @@ from osic_jax.model.backbone import BackboneConfig
 
 __all__ = [
     "BackboneFamily", "architecture_named", "backbone_from_json", "backbone_to_json", "convert_pretrained",
-    "load_pretrained", "locate_pretrained", "starting_backbone",
+    "describe_pretrained", "load_pretrained", "locate_pretrained", "starting_backbone",
 ]  # fmt: skip
 
 # Runs store the first name that has their config's class, so names and their order must stay.
-FAMILIES = {"swin": SWIN, "dinov2": DINOV2, "vit": VIT, "siglip": SIGLIP, "clip": CLIP}
+FAMILIES = {"swin": SWIN, "dinov2": DINOV2, "vit": VIT, "siglip": SIGLIP, "clip": CLIP, "idefics3": IDEFICS3}
 _USERS_FAMILY = "component"
 _OFFER = (
     "These load: Swin (version 1) as timm or transformers saves it, and DINOv2 (without registers or SwiGLU), SigLIP, "
-    "CLIP and ViT as transformers does. For another, write a family and name it as model.backbone.name=module:object."
+    "CLIP, ViT and Idefics3's tower as transformers does. For another, write a family and name it as "
+    "model.backbone.name=module:object."
 )
 
 
@@ -54,6 +56,11 @@ def architecture_named(name: str, image_size: int = 0) -> BackboneConfig:
         "swin_{tiny,small,base,large}_patch4_{window7_224,window12_384}, dinov2-{small,base,large}, "
         "{vit,siglip}-{base,large}-patch16-{224,384}, clip-vit-{base,large}-patch{14,16,32} or swin_demo."
     )
+
+
+def describe_pretrained(name: str, grid: int = 0) -> BackboneConfig:
+    """Downloads no weights."""
+    return with_grid(read_config(name, locate_settings(name), FAMILIES.values(), _OFFER, 0, {})[1], grid)
 
 
 def load_pretrained(name: str, image_size: int = 0, grid: int = 0) -> tuple[BackboneConfig, Weights]:

@@ -1,7 +1,7 @@
 """From a pretrained backbone's files to its config and its weights."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +54,8 @@ def read_config(
     return family, family.at_size(config, image_size), named_filter
 
 
-def read_weights(name: str, files: Sequence[Path], family: BackboneFamily, config: Any) -> tuple[Any, Weights]:
-    """A missing, surplus or misshapen tensor is an error."""
+@contextlib.contextmanager
+def opened_tensors(name: str, files: Sequence[Path]) -> Iterator[Tensors]:
     with contextlib.ExitStack() as stack:
         holders: dict[str, Any] = {}  # Each tensor's open file.
         for file in files:
@@ -66,10 +66,15 @@ def read_weights(name: str, files: Sequence[Path], family: BackboneFamily, confi
             if repeated := holders.keys() & opened.keys():
                 raise OsicError(f"{file} holds {min(repeated)}, and so does another shard. Download them again.")
             holders |= dict.fromkeys(opened.keys(), opened)
-        tensors = Tensors(name, holders, lambda tensor: holders[tensor].get_tensor(tensor))
         try:
-            config = family.convert(config, tensors) or config
+            yield Tensors(name, holders, lambda tensor: holders[tensor].get_tensor(tensor))
         except safetensors.SafetensorError as error:
             raise OsicError(f"The weights in {name} are unreadable ({error}). Download them again.") from error
+
+
+def read_weights(name: str, files: Sequence[Path], family: BackboneFamily, config: Any) -> tuple[Any, Weights]:
+    """A missing, surplus or misshapen tensor is an error."""
+    with opened_tensors(name, files) as tensors:
+        config = family.convert(config, tensors) or config
     shapes = Blueprint(lambda rngs: config.build(Compute(), rngs)).shapes
     return config, tensors.finish({path: like.shape for path, like in shapes.items()})

@@ -109,6 +109,8 @@ def input_size(settings: Settings, preprocessor: Settings) -> int:
     """The side of the squares that the weights were fed. 0 if the files state none."""
     if timm := section(settings, "pretrained_cfg"):
         size = section(settings, "model_args").get("img_size", timm.get("input_size"))
+    elif "max_image_size" in preprocessor:  # One tile. Its `size` is that of the picture that is cut into tiles.
+        size = preprocessor["max_image_size"]
     else:
         size = preprocessor.get("crop_size" if preprocessor.get("do_center_crop") else "size")
     sides = list(size.values()) if isinstance(size, dict) else size[-2:] if isinstance(size, list) else [size]

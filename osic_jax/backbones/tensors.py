@@ -18,7 +18,7 @@ class Tensors:
         self.converted: dict[str, np.ndarray] = {}
 
     def error(self, what: str) -> OsicError:
-        return OsicError(f"The weights in {self._source} don't fit the backbone: {what}.")
+        return OsicError(f"The weights in {self._source} don't fit the architecture: {what}.")
 
     def rename(self, pattern: str, replacement: str | Callable[[re.Match[str]], str]) -> None:
         renamed: dict[str, str] = {}

@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backbone", metavar="FOLDER", help="read an export's backbone from here, not from the hub")
     add_decoding(parser)
     parser.add_argument("--n-best", type=int, metavar="N", help="give N captions an image, with log-probabilities")
+    parser.add_argument("--prompt", metavar="TEXT", help="what to ask of a language model (default: the model's own)")
+    parser.add_argument("--max-words", type=int, metavar="N", help="cut captions here (default: the model's own limit)")
     parser.add_argument("--prefix", default="", metavar="TEXT", help="start every caption with this text")
     parser.add_argument("--no-repeat", type=int, default=0, metavar="N", help="no run of N words may come twice")
     parser.add_argument("--sample", action="store_true", help="draw each caption at random from the model")
@@ -61,6 +63,8 @@ def _check(args: argparse.Namespace) -> None:
         raise OsicError("--n-best must be 1 or more, and can't go with --coco, which has one caption an image.")
     if args.no_repeat < 0:
         raise OsicError(f"--no-repeat must be 1 or more, or 0 to allow repeats, not {args.no_repeat}.")
+    if args.max_words is not None and not 2 <= args.max_words <= 512:
+        raise OsicError(f"--max-words must be from 2 to 512, not {args.max_words}.")
     if _sampling_options(args) and not args.sample:
         raise OsicError("--temperature, --top-p and --seed need --sample. Without it, captions come from beam search.")
     if args.sample and args.beam_size is not None:
@@ -86,6 +90,8 @@ def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Descript
             beam_size=args.beam_size,
             backbone=args.backbone,
             trust_code=args.trust_code,
+            prompt=args.prompt,
+            max_words=args.max_words,
         )
         described = captioner.describe(
             paths, args.n_best or 1, prefix=args.prefix, no_repeat=args.no_repeat, sampling=sampling

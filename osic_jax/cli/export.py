@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from osic_jax.cli.options import add_decoding, add_model, opened_as_one
+from osic_jax.errors import OsicError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +24,11 @@ def run(args: argparse.Namespace) -> int:
 
     write = write_export
     if args.format == "onnx":
+        from osic_jax.runs.trained import has_language_model
         from osic_jax.workflows.onnx import onnx_writer
 
+        for name in filter(has_language_model, args.model if isinstance(args.model, list) else [args.model]):
+            raise OsicError(f"{name} decodes with a language model, which --format onnx can't hold. Use --format osic.")
         write = onnx_writer()
     check_destination(out := args.out.expanduser())
     model = opened_as_one(args)

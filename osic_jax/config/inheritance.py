@@ -24,8 +24,11 @@ def inherit(config: Config, source: Config, resuming: bool = False) -> Config:
     may_change_text = not config.train.stage.continues and not resuming
     ours, theirs = config.values, source.values
     new_reader = "data.format" in config.explicit and config.data.format != source.data.format
-    if os.path.basename(config.model.backbone.name) == source.model.backbone.name:  # An export keeps no paths.
-        theirs["model.backbone.name"] = config.model.backbone.name
+    for name in ("model.backbone.name", "model.decoder.name"):
+        if os.path.basename(str(ours[name])) == theirs[name]:  # An export keeps no paths.
+            theirs[name] = ours[name]
+    if not (resuming or source.model.decoder.lora_rank):  # LoRA starts at zero, so a model that has none may gain it.
+        theirs["model.decoder.lora_rank"] = config.model.decoder.lora_rank
     for name in {**ours, **theirs}:
         role = key_of(name).role
         if role is Role.TEXT and may_change_text and name in config.explicit:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from osic_jax.config.components import Options
+from osic_jax.config.components import Options, is_code
 from osic_jax.config.keys import (
     OPTIONAL_CODE,
     POSITIVE,
@@ -90,9 +90,15 @@ class DDROptions:
 
 @dataclass(frozen=True)
 class DecoderOptions:
-    name: str = key("transformer", "What writes the caption", built_in_or_code("transformer"), SHAPE)
+    name: str = key("transformer", "What writes the caption: `transformer`, a Llama-family language model by hub id or folder, or `module:object`", role=SHAPE)
     options: Options = key((), "For a decoder of your own", role=SHAPE)
     layers: int = key(3, "The Transformer's depth", between(1, 128), SHAPE)
+    lora_rank: int = key(0, "Rank of the LoRA terms that train in a language model; 0 is none", between(0, 1024), SHAPE)
+    prompt: str = key("", "The text that a language model reads between the picture and the caption", role=TEXT)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.name != "transformer" and not is_code(self.name)
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class TrainOptions:
     clip_norm: float = key(1.0, "Limit of the gradient's global norm; 0 is none", between(0))
     backbone_rate_scale: float = key(0.025, "The backbone's share of the learning rate", POSITIVE)
     frozen_epochs: int = key(0, "Keep the backbone frozen for this many epochs first", between(0))
-    trainable: str = key("", "Glob patterns of the parameters that train, with commas between; empty is all. A frozen backbone stays frozen")
+    trainable: str = key("", "Glob patterns of the parameters that train, with commas between; empty is all but a language model's own. A frozen backbone stays frozen")
     average: float = key(0.0, "Decay of a moving average of the weights, which is then what is validated and kept; 0 is none", SHARE)
     cells: int = key(0, "Patch dropout: training keeps so many of an image's patch tokens, drawn anew at each step; 0 is all", between(0))
     label_smoothing: float = key(0.1, "In the cross-entropy", SHARE)

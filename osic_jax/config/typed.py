@@ -13,7 +13,7 @@ from osic_jax.config.sections import DataOptions, Sections
 from osic_jax.config.values import KEYS, OPTIONS, Values, changed, flatten, key_of, nest, parse
 from osic_jax.errors import OsicError
 
-_PATHS = ("data.path", "data.images", "data.tokenizer", "model.backbone.name", "train.init_from")
+_PATHS = ("data.path", "data.images", "data.tokenizer", "model.backbone.name", "model.decoder.name", "train.init_from")
 _NAMED_DATA = ("tfds:", "demo:")
 _READING = (
     "data.path",
@@ -92,12 +92,22 @@ class Config(Sections):
     def for_use(self, overrides: Mapping[str, Any]) -> Self:
         """With changes that leave the trained model as it is."""
         values = self.values
-        for name in overrides:
+        for name in overrides.keys() - {"model.decoder.prompt"}:
             if key_of(name).role in (Role.SHAPE, Role.TEXT) or not name.startswith(("data.", "decode.")):
                 raise OsicError(f"{name} was settled in training. Here only data.* and decode.* keys can change.")
         if overrides.get("data.format", self.data.format) != self.data.format:
             values = {name: value for name, value in values.items() if not name.startswith("data.options.")}
-        return self.of(values | dict(overrides), overrides, overrides)
+        config = self.of(values | dict(overrides), overrides, overrides)
+        config._check_decoder()
+        return config
+
+    def _check_decoder(self) -> None:
+        decoder = self.model.decoder
+        if not decoder.is_pretrained and (decoder.prompt or decoder.lora_rank):
+            raise OsicError(
+                f"{'A prompt' if decoder.prompt else 'model.decoder.lora_rank'} is for a model whose decoder is a "
+                f"language model, such as HuggingFaceTB/SmolVLM-256M-Instruct. This one's is {decoder.name}."
+            )
 
     def with_beam(self, size: int | None) -> Self:
         return self if size is None else self.updated({"decode.beam_size": size})
@@ -115,6 +125,8 @@ class Config(Sections):
         paths = {name: Path(value).expanduser() for name, value in self.values.items() if name in _PATHS and value}
         if self.data.tokenizer in ("words", "subwords"):
             del paths["data.tokenizer"]
+        if not self.model.decoder.is_pretrained:
+            paths.pop("model.decoder.name")
         absolute = {name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)}
         absolute["data.extra_train"] = ",".join(map(_absolute_in_list, self.data.extra_paths))
         return self.updated(absolute)
@@ -180,6 +192,7 @@ class Config(Sections):
         for holds, message in rules:
             if not holds:
                 raise OsicError(message)
+        self._check_decoder()
 
 
 def data_options(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> DataOptions:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
-from osic_jax.text.tokens import PAD, START
+from osic_jax.text.tokens import SpecialIds
 
 
 class Packed(NamedTuple):
@@ -16,19 +16,25 @@ class Packed(NamedTuple):
     weights: Float[ArrayLike, "*B P"]  # Of each target in the loss; 0 in the padding.
 
 
-def pack(captions: Int[np.ndarray, "B N L"], length: int, weights: Float[np.ndarray, "B N"] | None = None) -> Packed:
-    """`captions` holds the tokens to predict, padded with PAD. Each row must fit in `length`."""
-    image, caption, position = np.nonzero(captions != PAD)
+def pack(
+    captions: Int[np.ndarray, "B N L"],
+    length: int,
+    weights: Float[np.ndarray, "B N"] | None = None,
+    special: SpecialIds = SpecialIds(),
+) -> Packed:
+    """`captions` holds the tokens to predict, padded. Each row must fit in `length`."""
+    image, caption, position = np.nonzero(captions != special.pad)
     column = np.arange(len(image)) - np.searchsorted(image, image)
-    inputs = np.where(position == 0, START, captions[image, caption, position - 1])
+    inputs = np.where(position == 0, special.start, captions[image, caption, position - 1])
     weight = np.ones(len(image)) if weights is None else weights[image, caption]
 
-    def rows(values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
-        out: np.ndarray = np.zeros((len(captions), length), dtype)
+    def rows(values: np.ndarray, padding: float, dtype: type = np.int32) -> np.ndarray:
+        out: np.ndarray = np.full((len(captions), length), padding, dtype)
         out[image, column] = values
         return out
 
-    return Packed(rows(inputs), rows(position), rows(captions[image, caption, position]), rows(weight, np.float32))
+    targets = captions[image, caption, position]
+    return Packed(rows(inputs, special.pad), rows(position, 0), rows(targets, special.pad), rows(weight, 0, np.float32))
 
 
 def choose_buckets(row_lengths: Int[np.ndarray, "images"], batch_size: int, frozen: bool, slack: int = 0) -> list[int]:

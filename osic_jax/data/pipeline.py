@@ -20,7 +20,7 @@ from osic_jax.data.packing import Packed, bucket_for, pack
 from osic_jax.data.records import ImageSource
 from osic_jax.data.workers import worker_processes
 from osic_jax.errors import OsicError
-from osic_jax.text.tokens import PAD
+from osic_jax.text.tokens import SpecialIds
 
 Item = TypeVar("Item")
 _MOST_STAND_INS = 50
@@ -51,17 +51,21 @@ class Pixels:
 class EncodedCaptions:
     """Every training caption's tokens in one array, which is small to send to a worker."""
 
-    def __init__(self, captions: Sequence[Sequence[Sequence[int]]], max_words: int) -> None:
+    def __init__(
+        self, captions: Sequence[Sequence[Sequence[int]]], max_words: int, special: SpecialIds = SpecialIds()
+    ) -> None:
+        self._special = special
         self._starts = np.cumsum([0, *map(len, captions)])
-        self._tokens = np.full((self._starts[-1], max_words), PAD, np.int32)
+        self._tokens = np.full((self._starts[-1], max_words), special.pad, np.int32)
         for row, caption in enumerate(caption for image in captions for caption in image):
             self._tokens[row, : len(caption)] = caption
-        self.row_lengths = np.add.reduceat((self._tokens != PAD).sum(1), self._starts[:-1])
+        self.row_lengths = np.add.reduceat((self._tokens != special.pad).sum(1), self._starts[:-1])
 
-    def of(self, images: Int[np.ndarray, "B"]) -> Int[np.ndarray, "B N L"]:
+    def packed(self, images: Int[np.ndarray, "B"], length: int) -> Packed:
         first, last = self._starts[images, None], self._starts[images + 1, None]
         rows = first + np.arange((last - first).max())
-        return np.where((rows < last)[..., None], self._tokens[np.minimum(rows, last - 1)], PAD)
+        captions = np.where((rows < last)[..., None], self._tokens[np.minimum(rows, last - 1)], self._special.pad)
+        return pack(captions, length, special=self._special)
 
 
 class Batch(NamedTuple):
@@ -107,7 +111,7 @@ class TrainingBatches:
             indices = [self._readable(index, epoch, length, damaged) for index in indices]
             loaded = self._load(indices, epoch)
         inputs = list(map(fold, loaded)) if isinstance(loaded, list) else fold(loaded)
-        packed = pack(self.captions.of(np.array(indices)), length) if self.captions else None
+        packed = self.captions.packed(np.array(indices), length) if self.captions else None
         return Batch(fold(np.array(indices)), inputs, packed and Packed(*map(fold, packed)), tuple(damaged))  # type: ignore[arg-type]
 
     def _load(self, indices: Sequence[int], epoch: int) -> Any:

@@ -11,7 +11,8 @@ from jaxtyping import UInt8, UInt32
 
 from osic_jax.decoding.word_rules import Kind
 from osic_jax.text.scripts import UNSPACED
-from osic_jax.text.tokens import SPECIAL_WORDS, Tokenizer
+from osic_jax.text.subwords import Subwords
+from osic_jax.text.tokens import Tokenizer
 
 _CODE_POINTS = 0x32400  # No later one is a letter.
 _STOPS = '.,;:!?"…。、\uff0c\uff1b\uff1a\uff01\uff1f\u0964\u060c\u061f'
@@ -22,10 +23,11 @@ _BYTES = {chr(b): b for b in _GLYPHS} | {chr(256 + i): b for i, b in enumerate(s
 
 def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
     """What each token adds to a caption, in UTF-8, with the space that parts it from its neighbour."""
-    if (stored := tokenizer.to_json().get("subwords")) is None:
-        spelt = [f" {word}".encode(errors="replace") for word, _ in tokenizer.spell(range(len(tokenizer)))]
+    if isinstance(tokenizer, Subwords):
+        stored = json.dumps(tokenizer.to_json()["subwords"])
+        spelt = [b""] * tokenizer.first_id + _piece_bytes(stored, len(tokenizer) - tokenizer.first_id)
     else:
-        spelt = [b""] * len(SPECIAL_WORDS) + _piece_bytes(json.dumps(stored), len(tokenizer) - len(SPECIAL_WORDS))
+        spelt = [f" {word}".encode(errors="replace") for word, _ in tokenizer.spell(range(len(tokenizer)))]
     spelt[tokenizer.special.end] = b""
     return spelt
 

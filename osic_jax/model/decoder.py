@@ -51,6 +51,20 @@ def sinusoids(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*sha
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
 
 
+def packed_mask(positions: Int[Array, "B P"]) -> Bool[Array, "B P P"]:
+    """In a packed row, a token sees itself and those before it in its own caption."""
+    index = jnp.arange(positions.shape[1])
+    caption_start = index - positions
+    return (index <= index[:, None]) & (index >= caption_start[:, :, None])
+
+
+def lineage_mask(lineage: Int[Array, "B N L"], position: Int[Array, ""]) -> Bool[Array, "B N L*N"]:
+    """A row sees the entries that its ancestors wrote into a cache that holds N entries for each position."""
+    batch, rows, length = lineage.shape
+    mask = (lineage[..., None] == jnp.arange(rows)) & (jnp.arange(length)[:, None] <= position)
+    return mask.reshape(batch, rows, length * rows)
+
+
 class DecoderLayer(nnx.Module):
     def __init__(self, width: int, heads: int, hidden: int, rate: float, compute: Compute, rngs: nnx.Rngs) -> None:
         self.heads, self.rate, self.dtype = heads, rate, compute.dtype
@@ -129,9 +143,7 @@ class Decoder(nnx.Module):
     def _teacher_forced(
         self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key
     ) -> tuple[Float[Array, "B P D"], list[Float[Array, "B H P d"]]]:
-        index = jnp.arange(tokens.shape[1])
-        caption_start = index - positions
-        mask = (index <= index[:, None]) & (index >= caption_start[:, :, None])
+        mask = packed_mask(positions)
         first, *keys = split(key, 1 + len(self.layers))
         x, queries = dropout(self._embed(tokens, positions), self.rate, first), []
         for layer, layer_image, layer_key in zip(self.layers, image, keys, strict=True):
@@ -167,9 +179,8 @@ class Decoder(nnx.Module):
         lineage: Int[Array, "B N L"],
     ) -> tuple[Float[Array, "B N V"], list[KeysValues]]:
         """One word for each of N rows. Row n's input at position l was given in row `lineage[b, n, l]`."""
-        batch, rows, length = lineage.shape
-        mask = (lineage[..., None] == jnp.arange(rows)) & (jnp.arange(length)[:, None] <= position)
-        mask = mask.reshape(batch, 1, rows, length * rows)
+        rows = lineage.shape[1]
+        mask = lineage_mask(lineage, position)[:, None]
         x = self._embed(tokens, position)
         updated = []
         for layer, layer_image, layer_cache in zip(self.layers, image, cache, strict=True):

@@ -67,9 +67,13 @@ class BFloat16Linear(nnx.Linear):
 _xavier = jax.jit(nnx.initializers.xavier_uniform(), static_argnums=(1, 2))
 
 
-def linear(inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True) -> nnx.Linear:
+def linear(
+    inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True, pretrained: bool = False
+) -> nnx.Linear:
+    """A `pretrained` one is spared drawing weights that will be replaced."""
+    start = nnx.initializers.zeros if pretrained else _xavier
     layer = BFloat16Linear if compute.bfloat16_products else Linear
-    return layer(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=_xavier, rngs=rngs)
+    return layer(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=start, rngs=rngs)
 
 
 def split(key: Key, count: int) -> Sequence[Key]:

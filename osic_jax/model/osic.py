@@ -1,7 +1,7 @@
 """The whole captioner: pixels -> backbone -> sights -> embedding -> refiners -> decoder.
 
 Each of the four slots is filled by a built-in name, or by a user's `module:object`. OSIC is Swin, DMSE, DDR and a
-Transformer.
+Transformer. SmolVLM is a ViT, a pixel shuffle, no refiner and a Llama.
 """
 
 import dataclasses
@@ -17,15 +17,17 @@ from jaxtyping import Array, Float, UInt8
 from osic_jax.config.components import Component, Options, is_code
 from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.ddr import DDR
-from osic_jax.model.decoder import Decoder
+from osic_jax.model.decoder import Decoder, DecoderLike
 from osic_jax.model.dmse import DMSE
 from osic_jax.model.kernels.normalise import LayerNorm
+from osic_jax.model.language_model import LanguageModelConfig
 from osic_jax.model.layers import Compute, Key, average_pool, dropout, split
 from osic_jax.model.parameters import Blueprint
 from osic_jax.model.patches import PatchDropout, patch_tokens
 from osic_jax.model.projections import LastSight, PixelShuffle
 from osic_jax.model.user_decoder import UserDecoder
 from osic_jax.model.user_module import UserEmbedding, UserRefiner
+from osic_jax.text.tokens import Prompt
 
 Sights = Sequence[Float[Array, "B h h c"]]
 
@@ -49,6 +51,14 @@ class OSICConfig:
     embedding_options: Options = ()
     decoder: str = "transformer"
     decoder_options: Options = ()
+    language_model: LanguageModelConfig | None = None  # What `decoder` names, if that is a pretrained one.
+    prompt: Prompt = dataclasses.field(default_factory=Prompt)
+    lora_rank: int = 0
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether the embedding and the decoder were pretrained together."""
+        return self.language_model is not None and self.language_model.multimodal
 
     @property
     def feature_shapes(self) -> list[tuple[int, int, int]]:
@@ -68,7 +78,8 @@ def _embedding(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> Any:
         component = Component("embedding", config.embedding, config.embedding_options)
         return UserEmbedding(str(component), component.make(sights, width, rngs=rngs), width)
     if config.embedding == "pixel_shuffle":
-        return PixelShuffle(sights[-1], width, compute, rngs=rngs, **dict(config.embedding_options))
+        rank = config.lora_rank if config.is_multimodal else 0
+        return PixelShuffle(sights[-1], width, compute, rngs=rngs, lora_rank=rank, **dict(config.embedding_options))
     if config.dmse:
         return DMSE(sights, width, config.merge, compute, rngs=rngs)
     return LastSight(sights[-1][1], width, compute, rngs=rngs)
@@ -82,8 +93,10 @@ def _refiner(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DDR | User
     return DDR(config.ddr_mode, *shape, config.dropout, compute, rngs=rngs, channel_scale=config.channel_scale)
 
 
-def _decoder(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> Decoder | UserDecoder:
+def _decoder(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DecoderLike:
     size = config.vocabulary_size
+    if config.language_model:
+        return config.language_model.build(size, config.width, config.prompt, config.lora_rank, compute, rngs)
     if is_code(config.decoder):
         component = Component("decoder", config.decoder, config.decoder_options)
         return UserDecoder(str(component), component.make(size, config.width, rngs=rngs), size)
@@ -109,7 +122,7 @@ class OSIC(nnx.Module):
         self.backbone = config.backbone.build(compute, rngs)
         self.embedding = _embedding(config, compute, rngs)
         self.refiners = nnx.List([_refiner(config, compute, rngs) for _ in range(config.ddr_layers)])
-        self.memory_norm = LayerNorm(config.width)
+        self.memory_norm = jax.nn.identity if config.is_multimodal else LayerNorm(config.width)
         self.decoder: Any = _decoder(config, compute, rngs)
 
     def sights(self, images: UInt8[Array, "B S S 3"], key: Key = None) -> list[Float[Array, "B h h c"]]:

@@ -27,6 +27,10 @@ BACKBONE = PathFilter(("backbone.*",))
 HEAD = PathFilter(exclude=BACKBONE.include)
 MATRICES = PathFilter(("*.kernel", "*.words"))  # Linear layers and the table of tokens, without biases and gains.
 HEAD_KERNELS = PathFilter(("*.kernel",), exclude=BACKBONE.include)
+LORA = PathFilter(("*.lora.*",))
+# Where the decoder is a language model: what its files hold, and what a vision-language model's hold besides.
+LANGUAGE_MODEL = PathFilter(("decoder.*",), exclude=("decoder.connector.*", *LORA.include))
+WITH_CONNECTOR = PathFilter((*LANGUAGE_MODEL.include, "embedding.out.*"), LANGUAGE_MODEL.exclude)
 
 
 def as_backbone(weights: Mapping[str, Value]) -> dict[str, Value]:

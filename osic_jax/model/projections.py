@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from osic_jax.errors import OsicError
+from osic_jax.model.language_model import lora
 from osic_jax.model.layers import Compute, Key, fold, linear
 from osic_jax.model.patches import Patches, patch_tokens
 
@@ -27,7 +28,14 @@ class PixelShuffle(nnx.Module):
     """Joins each square of `factor` x `factor` patch tokens into one, with a linear map that has no bias."""
 
     def __init__(
-        self, sight: tuple[int, int], width: int, compute: Compute, *, rngs: nnx.Rngs, factor: int = 2
+        self,
+        sight: tuple[int, int],
+        width: int,
+        compute: Compute,
+        *,
+        rngs: nnx.Rngs,
+        factor: int = 2,
+        lora_rank: int = 0,
     ) -> None:
         side, channels = sight
         if type(factor) is not int or factor < 1 or side % factor:
@@ -36,8 +44,11 @@ class PixelShuffle(nnx.Module):
             )
         self.factor = factor
         self.out = linear(channels * factor**2, width, compute, rngs, bias=False)
+        self.lora = lora(channels * factor**2, width, lora_rank, compute, rngs)
 
     def __call__(
         self, sights: Sequence[Float[Array, "B h h c"]], key: Key = None, patches: Patches = None
     ) -> Float[Array, "B T D"]:
-        return self.out(patch_tokens(fold(sights[-1], self.factor), patches)).astype(jnp.float32)
+        tokens = patch_tokens(fold(sights[-1], self.factor), patches)
+        x = self.out(tokens).astype(jnp.float32)
+        return x if self.lora is None else x + self.lora(tokens)

@@ -13,6 +13,7 @@ from osic_jax.backbones import backbone_from_json, backbone_to_json
 from osic_jax.config import Config, flatten, nest
 from osic_jax.errors import OsicError
 from osic_jax.files import write_json
+from osic_jax.language_models import language_model_from_json, language_model_to_json
 from osic_jax.runs.migrations import FORMAT_VERSION, migrate_document
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained_on import TrainedOn
@@ -102,7 +103,9 @@ def read_recipe(folder: Path, trust: Trust) -> Recipe:
             for split in ("train", "val")
         }
         backbone = backbone_from_json(stored["backbone"], config.model.backbone)
-    return Recipe(config, backbone, tokenizer, data, _read_trained_on(folder / TRAINED_ON))
+        is_pretrained = config.model.decoder.is_pretrained
+        language_model = language_model_from_json(stored["language_model"]) if is_pretrained else None
+    return Recipe(config, backbone, tokenizer, data, _read_trained_on(folder / TRAINED_ON), language_model)
 
 
 def _read_trained_on(file: Path) -> TrainedOn:
@@ -123,6 +126,8 @@ def write_trained_on(folder: Path, record: TrainedOn) -> None:
 def write_recipe(folder: Path, recipe: Recipe) -> None:
     tokenizer = recipe.tokenizer.to_json()
     content = {"config": nest(recipe.config.values), "backbone": backbone_to_json(recipe.backbone), "data": recipe.data}
+    if recipe.language_model:
+        content["language_model"] = language_model_to_json(recipe.language_model)
     write_document(folder / "config.json", {**content, "vocabulary_digest": _digest(tokenizer)})
     write_document(folder / "vocab.json", tokenizer)
     write_trained_on(folder, recipe.trained_on)

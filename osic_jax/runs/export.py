@@ -1,7 +1,7 @@
 """An export: a model for inference alone, in a folder that is small and easy to share.
 
 It holds a run's `config.json`, `vocab.json` and `trained_on.json`, `model.safetensors`, and `export.json`. A backbone
-that is still the hub's is not copied: `export.json` names it, with its revision and its file's digest.
+or a language model that is still the hub's is not copied: `export.json` names it, with its revision and its digest.
 """
 
 import contextlib
@@ -18,14 +18,17 @@ import safetensors.numpy
 
 from osic_jax.backbones import convert_pretrained, locate_pretrained
 from osic_jax.backbones.hub import is_hub_id
+from osic_jax.backbones.locate import PretrainedFiles
 from osic_jax.console import say
 from osic_jax.errors import OsicError
 from osic_jax.files import fresh_partial_beside
-from osic_jax.model.paths import BACKBONE, HEAD, as_backbone
+from osic_jax.model.paths import BACKBONE, as_backbone
 from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
 
 FILES = ("export.json", "config.json", "vocab.json", "model.safetensors")
+
+Source = dict[str, str]  # Of weights on the hub: `hub_id`, `revision` and `sha256`.
 
 
 def is_export(folder: Path) -> bool:
@@ -41,22 +44,41 @@ def _sha256(*paths: Path) -> str:
     return digest.hexdigest()
 
 
-def _on_the_hub(recipe: Recipe, backbone: Mapping[str, np.ndarray]) -> dict[str, str] | None:
-    """Where the hub has exactly this backbone, if it does."""
-    name = recipe.config.model.backbone.name
-    if not is_hub_id(name) or os.path.exists(name) or BACKBONE.select(recipe.trainable(recipe.blueprint())):
+def _hub_files(name: str) -> PretrainedFiles | None:
+    if not is_hub_id(name) or os.path.exists(name):
         return None
     try:
-        files = locate_pretrained(name)
+        return locate_pretrained(name)
     except OsicError:
-        say(f"The hub's {name} is out of reach, so the backbone is copied.")
+        say(f"The hub's {name} is out of reach, so its weights are copied.")
         return None
+
+
+def _source(name: str, files: PretrainedFiles) -> Source:
+    return {"hub_id": name, "revision": files.weights[0].parent.name, "sha256": _sha256(*files.weights)}
+
+
+def _backbone_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tuple[Source | None, set[str]]:
+    """Where the hub has exactly this backbone, if it does, and the weights that are then left out."""
+    name = recipe.config.model.backbone.name
+    if BACKBONE.select(recipe.trainable(recipe.blueprint())) or not (files := _hub_files(name)):
+        return None, set()
+    backbone = BACKBONE.select(params)
     theirs = as_backbone(convert_pretrained(name, files, recipe.backbone.image_size)[1])
     shapes_agree = {k: v.shape for k, v in theirs.items()} == {k: v.shape for k, v in backbone.items()}
     # Resized position embeddings may differ in their last bits from machine to machine.
     if not shapes_agree or not all(np.allclose(backbone[k], v, rtol=0, atol=1e-6) for k, v in theirs.items()):
-        return None
-    return {"hub_id": name, "revision": files.weights[0].parent.name, "sha256": _sha256(*files.weights)}
+        return None, set()
+    return _source(name, files), set(theirs)
+
+
+def _language_model_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tuple[Source | None, set[str]]:
+    """The same for the language model, of which some weights may have trained."""
+    name = recipe.config.model.decoder.name
+    if not recipe.language_model or not (files := _hub_files(name)):
+        return None, set()
+    theirs = recipe.language_model_weights(name, files.weights)
+    return _source(name, files), {path for path, x in theirs.items() if np.array_equal(params[path], x)}
 
 
 def check_destination(out: Path) -> None:
@@ -74,15 +96,18 @@ def stored_as(dtype: str, recipe: Recipe, params: Mapping[str, np.ndarray]) -> d
 
 
 def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
-    source = _on_the_hub(recipe, BACKBONE.select(params))
-    tensors = stored_as(dtype, recipe, HEAD.select(params) if source else params)
+    backbone, in_backbone = _backbone_on_the_hub(recipe, params)
+    language_model, in_language_model = _language_model_on_the_hub(recipe, params)
+    sources = {"backbone": backbone} | ({"language_model": language_model} if language_model else {})
+    on_the_hub = in_backbone | in_language_model
+    tensors = stored_as(dtype, recipe, {path: x for path, x in params.items() if path not in on_the_hub})
     out = out.resolve()
     partial = fresh_partial_beside(out)
     try:
         write_recipe(partial, dataclasses.replace(recipe, config=recipe.config.without_paths()))
         (partial / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))
         digest = _sha256(partial / "model.safetensors")
-        write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, "backbone": source})
+        write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, **sources})
         out.mkdir(exist_ok=True)
         for file in sorted(partial.iterdir(), key=lambda file: file.name == "export.json"):  # It marks a whole export.
             file.replace(out / file.name)
@@ -90,19 +115,18 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _hub_backbone(source: Mapping[str, str], folder: str | None, image_size: int) -> dict[str, np.ndarray]:
-    name = folder or source["hub_id"]
+def _checked_files(source: Source, name: str) -> PretrainedFiles:
     files = locate_pretrained(name, option="--backbone FOLDER")
     if _sha256(*files.weights) != source["sha256"]:
         with contextlib.suppress(OsicError):  # The hub's main branch may have moved on.
             files = locate_pretrained(name, source["revision"])
         if _sha256(*files.weights) != source["sha256"]:
             raise OsicError(
-                f"{' with '.join(map(str, files.weights))} is not the backbone that this model was trained on. "
+                f"{' with '.join(map(str, files.weights))} does not hold the weights that this model was trained on. "
                 f"It needs revision {source['revision']} of {source['hub_id']}. "
                 "If a file is damaged, remove it and try again."
             )
-    return as_backbone(convert_pretrained(name, files, image_size)[1])
+    return files
 
 
 def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> tuple[int, dict[str, Any]]:
@@ -112,11 +136,20 @@ def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> t
         raise OsicError(f"{file} is missing or damaged. Copy or export it again.")
     with unless_edited(folder / "export.json"):
         step = int(about["step"])
-        source = about.get("backbone") and {
-            key: as_text(about["backbone"][key]) for key in ("hub_id", "revision", "sha256")
+        sources = {
+            part: {key: as_text(about[part][key]) for key in ("hub_id", "revision", "sha256")}
+            for part in ("backbone", "language_model")
+            if about.get(part)
         }
     try:
         params = {name: x.astype(np.float32, copy=False) for name, x in safetensors.numpy.load_file(file).items()}
     except (safetensors.SafetensorError, TypeError) as error:
         raise OsicError(f"{file} is damaged ({error}). Copy or export it again.") from error
-    return step, params | (_hub_backbone(source, backbone, recipe.backbone.image_size) if source else {})
+    if source := sources.get("backbone"):
+        name = backbone or source["hub_id"]
+        params |= as_backbone(convert_pretrained(name, _checked_files(source, name), recipe.backbone.image_size)[1])
+    if (source := sources.get("language_model")) and recipe.language_model:
+        # A vision-language model has both parts in one file, so the folder stands in for both.
+        name = backbone if backbone and source == sources.get("backbone") else source["hub_id"]
+        params = recipe.language_model_weights(name, _checked_files(source, name).weights) | params
+    return step, params

@@ -1,8 +1,9 @@
 """Brings what an older release stored up to today's format, as it is read. The files stay as they are.
 
 Format 2 added config keys, components, sub-words, a backbone's pixel statistics, and marks of a split's pictures.
-Format 3 added config keys, the pictures that were trained on, a backbone's resizing filter, and each image's share of
-the added scores. It also keeps frozen weights in a file of their own, and renames a checkpoint's live weights.
+Format 3 added config keys, language models, the pictures that were trained on, a backbone's resizing filter, and each
+image's share of the added scores. It also keeps frozen weights in a file of their own, and renames a checkpoint's live
+weights.
 
 A config key or a backbone's field that a file lacks takes its default, which is what the older release did.
 """

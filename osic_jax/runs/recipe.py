@@ -1,8 +1,9 @@
-"""What a model is, apart from its weights: its config, its backbone's architecture, its tokenizer and its data."""
+"""What a model is, apart from its weights: its config, its pretrained parts' shapes, its tokenizer and its data."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,15 +14,18 @@ from osic_jax.backbones.swin.model import SwinConfig
 from osic_jax.config import Config, is_code
 from osic_jax.config.inheritance import with_text_of
 from osic_jax.errors import OsicError
+from osic_jax.language_models import read_language_model
+from osic_jax.language_models.llama.model import LlamaConfig
 from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, OSICConfig
 from osic_jax.model.parameters import Blueprint, Params
-from osic_jax.model.paths import BACKBONE, PathFilter, as_backbone
+from osic_jax.model.paths import BACKBONE, LANGUAGE_MODEL, WITH_CONNECTOR, PathFilter, as_backbone
 from osic_jax.model.user_decoder import teacher_forced
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import as_caption
-from osic_jax.text.tokens import Tokenizer
+from osic_jax.text.chat import ChatTokenizer
+from osic_jax.text.tokens import Prompt, Tokenizer
 
 
 class _Unbuilt:
@@ -43,6 +47,7 @@ class Recipe:
     tokenizer: Tokenizer
     data: dict[str, Any] = dataclasses.field(default_factory=dict)  # By split: counts and digests.
     trained_on: TrainedOn = dataclasses.field(default=TrainedOn(), compare=False)
+    language_model: LlamaConfig | None = None  # Stored for the same reason as the backbone.
 
     @property
     def predates_records(self) -> bool:
@@ -51,7 +56,9 @@ class Recipe:
 
     @property
     def model(self) -> OSICConfig:
-        model, backbone = self.config.model, self.backbone
+        model = self.config.model
+        backbone = self.backbone
+        tokenizer = self.tokenizer
         if isinstance(backbone, SwinConfig):
             backbone = dataclasses.replace(backbone, drop_path=model.backbone.drop_path)
         return OSICConfig(
@@ -72,7 +79,22 @@ class Recipe:
             embedding_options=model.embedding.options,
             decoder=model.decoder.name,
             decoder_options=model.decoder.options,
+            language_model=self.language_model,
+            prompt=tokenizer.prompt(model.decoder.prompt) if isinstance(tokenizer, ChatTokenizer) else Prompt(),
+            lora_rank=model.decoder.lora_rank,
         )
+
+    @property
+    def language_model_paths(self) -> PathFilter:
+        """The weights outside the backbone that the language model's files hold."""
+        if self.language_model is None:
+            return PathFilter(include=())
+        return WITH_CONNECTOR if self.language_model.multimodal else LANGUAGE_MODEL
+
+    def language_model_weights(self, name: str, files: Sequence[Path]) -> dict[str, Any]:
+        assert self.language_model
+        shapes = {path: like.shape for path, like in self.language_model_paths.select(self.blueprint().shapes).items()}
+        return read_language_model(name, files, self.language_model, shapes)
 
     @property
     def max_tokens(self) -> int:
@@ -121,6 +143,10 @@ class Recipe:
                     f"train.trainable's {pattern} matches only the backbone, which is frozen. "
                     "Add --config.model.backbone.frozen=False."
                 )
+        if self.language_model and not patterns:
+            # Without LoRA, a pretrained connector is all that there is to train.
+            frozen = self.language_model_paths if self.config.model.decoder.lora_rank else LANGUAGE_MODEL
+            parameters = {path: like for path, like in parameters.items() if path not in frozen}
         trained = PathFilter(patterns or ("*",), BACKBONE.include if backbone_waits else never).select(parameters)
         if not trained:
             raise OsicError("train.trainable names only the backbone, so nothing would train in train.frozen_epochs.")

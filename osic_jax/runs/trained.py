@@ -1,5 +1,6 @@
-"""The one way to open a trained model: a run, an export, a shipped name or a hub id."""
+"""The one way to open a trained model: a run, an export, a shipped name, or a vision-language model."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_hub_id
+from osic_jax.backbones.settings import read_settings
 from osic_jax.config import Config, blaming
 from osic_jax.data.sources.draw import History
 from osic_jax.errors import OsicError
 from osic_jax.runs import export
-from osic_jax.runs.documents import TRAINED_ON, Trust, read_document, read_recipe, require_trust_in_reader
+from osic_jax.runs.documents import TRAINED_ON, Trust, read_config, read_document, read_recipe, require_trust_in_reader
 from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.vision_language import vision_language_recipe, vision_language_weights
 
 if TYPE_CHECKING:
     from osic_jax.runs.folder import RunFolder
@@ -36,13 +39,20 @@ class TrainedModel:
     params: dict[str, np.ndarray]
     step: int
     folder: Path
-    run: "RunFolder | None"  # None for an export.
+    run: "RunFolder | None"  # None for an export or a pretrained model.
 
     def history(self) -> History:
         return self.run.history() if self.run else History()
 
 
+def _is_from_transformers(folder: Path) -> bool:
+    with contextlib.suppress(OsicError):  # Whoever reads the file next says what is wrong with it.
+        return "model_type" in read_settings(folder / "config.json")
+    return False
+
+
 def _locate(model: ModelName) -> Path:
+    """Downloads an export whole, and of a model that transformers saved only the config."""
     folder = Path(model).expanduser()
     if os.path.exists(folder):
         return folder
@@ -52,12 +62,20 @@ def _locate(model: ModelName) -> Path:
     if not isinstance(model, str) or not is_hub_id(model) or folder.parent.is_dir() or model.startswith("runs/"):
         raise NoSuchModel(f"There is no run or export at {folder}. The shipped models are: {', '.join(SHIPPED)}.")
     try:
+        if _is_from_transformers(folder := fetch(model, ["config.json"])[0].parent):
+            return folder
         folder = fetch(model, export.FILES)[0].parent
         if read_document(folder / "export.json")["format_version"] not in (1, 2):
             fetch_if_there(model, TRAINED_ON)
     except HubError as error:
         raise NoSuchModel(f"{model} is not a folder, nor an export that the Hugging Face hub gave. {error}") from error
     return folder
+
+
+def has_language_model(model: ModelName) -> bool:
+    """Reads none of its weights."""
+    folder = _locate(model)
+    return _is_from_transformers(folder) or read_config(folder).model.decoder.is_pretrained
 
 
 def _check_fit(recipe: Recipe, params: Mapping[str, np.ndarray], folder: Path) -> None:
@@ -82,19 +100,25 @@ def open_model(
 
     With `for_data`, the caller is going to read the data that the config names.
     """
-    folder, run = _locate(DEFAULT if model is None else model), None
-    recipe = read_recipe(folder, trust)
+    model = DEFAULT if model is None else model
+    folder = _locate(model)
+    run = None
+    is_pretrained = _is_from_transformers(folder)
+    recipe = vision_language_recipe(os.fspath(model)) if is_pretrained else read_recipe(folder, trust)
     is_export = export.is_export(folder)
     if is_export:
         recipe = replace(recipe, config=recipe.config.without_data())
     in_use = recipe.overridden(overrides or {})
+    kind = "a pretrained model" if is_pretrained else "an export"
     if for_data:
         require_trust_in_reader(in_use.config, overrides or {}, trust, folder)
         if not in_use.config.data.path:
-            raise OsicError(f"{model or DEFAULT} is an export, which has no data. Add --config.data.path=PATH.")
+            raise OsicError(f"{model} is {kind}, which has no data. Add --config.data.path=PATH.")
+    if (is_export or is_pretrained) and checkpoint != "best":
+        raise OsicError(f"{model} is {kind}, which holds one checkpoint alone.")
+    if is_pretrained:
+        return TrainedModel(in_use, recipe.config, vision_language_weights(recipe), 0, Path(model), None)
     if is_export:
-        if checkpoint != "best":
-            raise OsicError(f"{folder} is an export, which holds one checkpoint alone.")
         step, params = export.read_weights(folder, recipe, None if backbone is None else os.fspath(backbone))
     else:
         from osic_jax.runs.folder import RunFolder  # orbax is slow to import.

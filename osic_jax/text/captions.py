@@ -15,6 +15,10 @@ def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
         return Vocabulary(stored["words"], bool(stored.get("by_character")), orthography)
     from osic_jax.text.subwords import Subwords  # An export of words has no `tokenizers`.
 
+    if "chat" in stored:
+        from osic_jax.text.chat import ChatTokenizer
+
+        return ChatTokenizer.from_json(stored)
     return Subwords.from_json(stored)
 
 

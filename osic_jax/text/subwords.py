@@ -1,10 +1,11 @@
 """Sub-words, by the `tokenizers` library. They keep a caption's case, punctuation, digits and script."""
 
+import copy
 import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -13,9 +14,8 @@ from osic_jax.errors import OsicError
 from osic_jax.text.orthography import is_turkish
 from osic_jax.text.scripts import UNSPACED, WRITTEN_WORD, is_unspaced
 from osic_jax.text.sentences import reattach
-from osic_jax.text.tokens import END, SPECIAL_WORDS, SpecialIds, Tokenizer
+from osic_jax.text.tokens import SPECIAL_WORDS, SpecialIds, Tokenizer
 
-_FIRST = len(SPECIAL_WORDS)  # Our special ids come before the library's, so that no text can spell one.
 _MOST_NEW_TOKENS = 10_000
 _MOST_TOKENS_A_WORD = 8  # One caption that is a web address must not lengthen every search.
 _PRIVATE_USE = 0xF0000
@@ -48,7 +48,16 @@ def _with_more_merges(inner: tokenizers.Tokenizer, texts: Sequence[str], min_cou
     return _byte_pairs(list(dict.fromkeys([*pieces, *map("".join, new)])), old + new)
 
 
+def read_tokenizer(content: bytes, name: str) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise OsicError(f"{name} is not a tokenizer.json of the tokenizers library: {error}") from error
+
+
 class Subwords:
+    first_id = len(SPECIAL_WORDS)  # Our special ids come before the library's, so that no text can spell one.
+
     def __init__(
         self,
         inner: tokenizers.Tokenizer,
@@ -65,9 +74,9 @@ class Subwords:
         inner.encode_special_tokens = True
         added = inner.get_added_tokens_decoder()
         self._special_texts = {i: token.content for i, token in added.items() if token.special}
-        theirs = [_FIRST + i for i in sorted(self._special_texts)]
+        theirs = [self.first_id + i for i in sorted(self._special_texts)]
         self.special = SpecialIds(banned=(*SpecialIds().banned, *theirs))
-        self._size = _FIRST + max(inner.get_vocab().values(), default=-1) + 1
+        self._size = self.first_id + max(inner.get_vocab().values(), default=-1) + 1
 
     @classmethod
     def of_bytes(cls) -> "Subwords":
@@ -76,29 +85,37 @@ class Subwords:
 
     @classmethod
     def from_file(cls, content: bytes, name: str) -> "Subwords":
-        try:
-            return cls(tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf")), learnt=False)
-        except ValueError as error:
-            raise OsicError(f"{name} is not a tokenizer.json of the tokenizers library: {error}") from error
+        return cls(read_tokenizer(content, name), learnt=False)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Subwords":
         inner = tokenizers.Tokenizer.from_buffer(json.dumps(stored["subwords"]).encode())
-        ratio = min(max(float(stored["tokens_a_word"]), 1), _MOST_TOKENS_A_WORD)
-        return cls(inner, bool(stored["learnt"]), bool(stored["by_character"]), ratio, bool(stored.get("turkish")))
+        return cls(inner, bool(stored["learnt"]))._with_habits(stored)
+
+    def _with_habits(self, habits: dict[str, Any]) -> Self:
+        """With what was learnt of the captions apart from their tokens."""
+        new = copy.copy(self)
+        new._tokens_a_word = min(max(float(habits["tokens_a_word"]), 1), _MOST_TOKENS_A_WORD)
+        new.by_character = bool(habits["by_character"])
+        new.turkish = bool(habits.get("turkish"))
+        return new
 
     def to_json(self) -> dict[str, Any]:
         about = {"learnt": self.learnt, "by_character": self.by_character, "tokens_a_word": self._tokens_a_word}
         return {**about, "turkish": self.turkish, "subwords": json.loads(self._inner.to_str())}
 
     def grown(self, captions: Sequence[str], min_count: int, max_words: int) -> "Subwords":
-        inner = self._inner
+        new = self
         if self.learnt:
-            inner = _with_more_merges(inner, [self._lead + reattach(text) for text in captions], min_count)
-        new = Subwords(inner, self.learnt, self.by_character or is_unspaced(captions), _MOST_TOKENS_A_WORD)
-        longest = max(len(new.targets(text, max_words)) for text in captions)
-        tokens_a_word = max(self._tokens_a_word, longest / max_words)
-        return Subwords(inner, new.learnt, new.by_character, tokens_a_word, self.turkish or is_turkish(captions))
+            texts = [self._lead + reattach(text) for text in captions]
+            new = Subwords(_with_more_merges(self._inner, texts, min_count), learnt=True)
+        habits = {
+            "by_character": self.by_character or is_unspaced(captions),
+            "turkish": self.turkish or is_turkish(captions),
+        }
+        roomy = new._with_habits(habits | {"tokens_a_word": _MOST_TOKENS_A_WORD})
+        longest = max(len(roomy.targets(text, max_words)) for text in captions)
+        return new._with_habits(habits | {"tokens_a_word": max(self._tokens_a_word, longest / max_words)})
 
     def extends(self, other: Tokenizer) -> bool:
         if not isinstance(other, Subwords) or other.learnt != self.learnt:
@@ -113,10 +130,13 @@ class Subwords:
         return " " if self.learnt else ""  # A caption's first word is then the same token as anywhere else.
 
     def _ids(self, text: str) -> list[int]:
-        ids = self._inner.encode(self._lead + text, add_special_tokens=False).ids if text else []
+        return self._plain_ids(self._lead + text) if text else []
+
+    def _plain_ids(self, text: str) -> list[int]:
+        ids = self._inner.encode(text, add_special_tokens=False).ids
         if not self._special_texts.keys().isdisjoint(ids):
             ids = [piece for i in ids for piece in self._as_plain_text(i, text)]
-        return [_FIRST + i for i in ids]
+        return [self.first_id + i for i in ids]
 
     def _as_plain_text(self, piece: int, text: str) -> list[int]:
         """A Unigram model has "</s>" among its pieces, and finds it in a caption. There it is only characters."""
@@ -126,13 +146,17 @@ class Subwords:
         return [token.id for character in special for token in self._inner.model.tokenize(character)]
 
     def _text(self, tokens: Iterable[int]) -> str:
-        return self._inner.decode([token - _FIRST for token in tokens if token >= _FIRST]).removeprefix(self._lead)
+        return self._inner.decode([token - self.first_id for token in tokens if token >= self.first_id]).removeprefix(
+            self._lead
+        )
 
     def encode(self, text: str) -> list[int]:
         return self._ids(reattach(text))
 
     def decode(self, tokens: Iterable[int]) -> str:
-        text = self._text(tokens := [token for token in tokens if token >= _FIRST])
+        marks = (self.special.pad, self.special.end)
+        tokens = [token for token in tokens if token >= self.first_id and token not in marks]
+        text = self._text(tokens)
         # A model may stop within a character.
         return text.replace("\ufffd", "") if "\ufffd" in text and self._ids(text) != tokens else text
 
@@ -150,5 +174,5 @@ class Subwords:
     def targets(self, text: str, max_words: int) -> list[int]:
         words = list(WRITTEN_WORD[self.by_character].finditer(text := reattach(text)))
         is_cut = len(words) > max_words
-        tokens = self._ids(text[: words[max_words - 1].end()]) if is_cut else [*self._ids(text), END]
+        tokens = self._ids(text[: words[max_words - 1].end()]) if is_cut else [*self._ids(text), self.special.end]
         return tokens[: self.room(max_words)]

@@ -14,6 +14,13 @@ class SpecialIds(NamedTuple):
     banned: tuple[int, ...] = (PAD, START, UNKNOWN)  # Never produced.
 
 
+class Prompt(NamedTuple):
+    """The tokens that a language model reads before the picture, and between it and the start token."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+
 class Tokenizer(Protocol):
     special: SpecialIds
     by_character: bool  # Its captions have no spaces, so a "word" is a character.

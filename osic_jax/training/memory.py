@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from osic_jax.errors import OsicError
 from osic_jax.model.osic import OSIC, OSICConfig
 from osic_jax.model.parameters import Blueprint
-from osic_jax.model.paths import BACKBONE, HEAD
+from osic_jax.model.paths import HEAD
 
 _TRACED_BATCH = 4096  # So large that the weights among a backward pass's inputs don't count.
 _LEFT_BY_REMAT = 0.3  # Of the activations: each block's input, and all of the largest block's.
@@ -37,12 +37,13 @@ def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def check_size(shapes: Mapping[str, tuple[int, ...]], memory: float) -> None:
-    """`memory` is that of all devices."""
-    backbone, head = (4 * sum(map(math.prod, part.values())) for part in (BACKBONE.select(shapes), HEAD.select(shapes)))
-    if (least := backbone + 4 * head) > 2 * memory:  # Twice, to refuse only what no setting could save.
+def check_size(shapes: Mapping[str, tuple[int, ...]], trained: Mapping[str, Any], memory: float) -> None:
+    """`memory` is that of all devices. A weight that trains has a gradient and two moments beside it."""
+    count = sum(map(math.prod, shapes.values()))
+    least = 4 * count + 3 * size_of(HEAD.select(trained))
+    if least > 2 * memory:  # Twice, to refuse only what no setting could save.
         raise OsicError(
-            f"This model has {(backbone + head) / 4e9:,.1f} billion parameters, and training it takes at least "
+            f"This model has {count / 1e9:,.1f} billion parameters, and training it takes at least "
             f"{least / 1e9:,.0f} GB. Lower --config.model.width, model.hidden or model.decoder.layers."
         )
 
@@ -61,8 +62,12 @@ def encoder_bytes(blueprint: Blueprint[OSIC], model: OSICConfig, trained: Mappin
 
 
 def decoder_bytes(model: OSICConfig, tokens: int) -> float:
-    layer = 2 * model.hidden + 16 * model.width + 2 * model.heads * (tokens + model.backbone.sights[-1][0] ** 2)
-    return 4 * tokens * (3 * model.vocabulary_size + model.decoder_layers * layer)
+    if pretrained := model.language_model:  # It keeps only what its linear maps give.
+        layers = pretrained.layers * (2 * pretrained.hidden + 6 * pretrained.width)
+    else:
+        attention = 2 * model.heads * (tokens + model.backbone.sights[-1][0] ** 2)
+        layers = model.decoder_layers * (2 * model.hidden + 16 * model.width + attention)
+    return 4 * tokens * (3 * model.vocabulary_size + layers)
 
 
 def choose_plan(asked: tuple[bool | None, int | None], images: int, sizes: Sizes, memory: float) -> Plan:

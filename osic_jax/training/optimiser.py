@@ -34,10 +34,10 @@ def _muon() -> optax.GradientTransformation:
     """Muon (Jordan et al., 2024) steps along each matrix's momentum, made orthogonal."""
 
     def dimensions(gradients: Params) -> Any:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(), gradients)
+        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), gradients)
 
     def like_adams(step: Any, _: Any) -> Array:
-        return step * _ADAM_STEP_SIZE * max(step.shape) ** 0.5
+        return step * _ADAM_STEP_SIZE * max(step.shape[-2:]) ** 0.5
 
     return optax.chain(
         optax.contrib.scale_by_muon(weight_dimension_numbers=dimensions), optax.stateless_with_tree_map(like_adams)

@@ -65,7 +65,7 @@ class CrossEntropy(Objective):
         super().__init__(recipe, references, schedule, layout, compute, backbone_is_frozen)
         max_words = self.config.data.max_words
         encoded = [[recipe.tokenizer.targets(text, max_words) for text in texts] for texts in references]
-        self._captions = EncodedCaptions(encoded, self.max_tokens)
+        self._captions = EncodedCaptions(encoded, self.max_tokens, self.special)
         self._unpacked = (max(map(len, references)), self.max_tokens)
         slack = 0 if backbone_is_frozen or layout.device.platform == "cpu" else _CHEAP_PADDING
         batch_size = self.config.train.batch_size

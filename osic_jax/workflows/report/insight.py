@@ -56,7 +56,7 @@ def insights(
     targets = np.full((len(images), 1, length), tokenizer.special.pad)
     for row, tokens in zip(targets, sentences, strict=True):
         row[0, : len(tokens)] = tokens
-    packed = pack(targets, length)
+    packed = pack(targets, length, special=tokenizer.special)
     backbone = recipe.backbone
     pixels = np.stack([load_image(image, backbone.image_size, backbone.resize_filter) for image in images])
     inspect = compiled(lambda params, *inputs: look_inside(blueprint.bind(params), *inputs))

@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from osic_jax.backbones import starting_backbone
+from osic_jax.backbones import locate_pretrained, starting_backbone
 from osic_jax.config import Config, bundled_names
 from osic_jax.config.inheritance import changes, inherit
 from osic_jax.console import say
@@ -18,12 +18,15 @@ from osic_jax.data.sources.dataset import with_extra_train
 from osic_jax.data.sources.draw import History
 from osic_jax.data.sources.stored_split import StoredSplit
 from osic_jax.errors import OsicError
+from osic_jax.language_models import open_language_model
+from osic_jax.model.paths import BACKBONE, LORA
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.documents import Trust, require_trust
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained import NoSuchModel, TrainedModel, open_model
 from osic_jax.runs.trained_on import TrainedOn
+from osic_jax.text.tokens import Tokenizer
 from osic_jax.text.words import Vocabulary
 from osic_jax.training.loop import Setup
 from osic_jax.training.memory import check_size
@@ -31,7 +34,7 @@ from osic_jax.training.new_words import StartingModel, carry_over, same_tokens
 from osic_jax.training.schedule import Schedule
 from osic_jax.workflows.train.checks import checked_layout, checked_schedule, refuse_rise_of_rate, warn_if_unfinished
 from osic_jax.workflows.train.data import check_held_out, check_same_data, inherited_record, open_training_data
-from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer
+from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refuse_other_tokenizer
 
 _USED_SPLITS = ("train", "val")
 
@@ -70,23 +73,33 @@ def _new_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Datas
     """Like the other two, it also gives the data as it was found, whose split is to be stored."""
     config.check()
     _load_components(config, trust, run.path)
-    blank = blank_tokenizer(config.data.tokenizer)
+    decoder = config.model.decoder
+    language_model = None
+    blank: Tokenizer
+    if decoder.is_pretrained:
+        refuse_other_tokenizer(config)
+        language_model, blank, _ = open_language_model(decoder.name, "llama")
+    else:
+        blank = blank_tokenizer(config.data.tokenizer)
     layout = checked_layout(config)
     found = open_training_data(config.data, History())
     joined = with_extra_train(found, config.data, download=True)
 
     backbone, pretrained = starting_backbone(config.model.backbone)
     # Before the images are checked, which takes long. The vocabulary is not known yet, and is small beside the rest.
-    draft = Recipe(config, backbone, Vocabulary())
-    check_size(draft.try_out(), layout.memory() * layout.devices)
-    draft.trainable(draft.blueprint())
+    draft = Recipe(config, backbone, blank if language_model else Vocabulary(), language_model=language_model)
+    check_size(draft.try_out(), draft.trainable(draft.blueprint()), layout.memory() * layout.devices)
 
     dataset = usable(joined, config.data, _USED_SPLITS)
     data = describe_data(dataset)
     schedule = checked_schedule(config, data["train"]["images"])
     tokenizer = learn_tokenizer(config.data, _training_captions(dataset), blank, None)
-    recipe = Recipe(config, backbone, tokenizer, data, TrainedOn.of(dataset.splits["train"]))
-    first = Checkpoint(0, recipe.first_weights(pretrained), {}, {})
+    recipe = Recipe(config, backbone, tokenizer, data, TrainedOn.of(dataset.splits["train"]), language_model)
+    params = recipe.first_weights(pretrained)
+    if language_model:
+        files = locate_pretrained(decoder.name, option="--config.model.decoder.name=FOLDER")
+        params |= recipe.language_model_weights(decoder.name, files.weights)
+    first = Checkpoint(0, params, {}, {})
     if config.code("model.decoder"):
         recipe.blueprint().bind(first.params).check_causal()
     return Setup(recipe, dataset, schedule, layout, first, is_resumed=False), found
@@ -98,7 +111,11 @@ def _run_from_model(config: Config, trust: Trust) -> tuple[Setup, Dataset]:
     config.check()
     _load_components(config, trust, source.folder)
     learns_tokens = not config.train.stage.continues
-    blank = blank_tokenizer(config.data.tokenizer) if learns_tokens and "data.tokenizer" in config.explicit else None
+    blank = None
+    if source.recipe.language_model:
+        refuse_other_tokenizer(config)
+    elif learns_tokens and "data.tokenizer" in config.explicit:
+        blank = blank_tokenizer(config.data.tokenizer)
     layout = checked_layout(config)
 
     # Inheriting the split keeps the source's validation images out of training.
@@ -113,8 +130,12 @@ def _run_from_model(config: Config, trust: Trust) -> tuple[Setup, Dataset]:
     tokenizer = source.recipe.tokenizer
     if learns_tokens:
         tokenizer = learn_tokenizer(config.data, _training_captions(dataset), blank, tokenizer)
-    recipe = Recipe(config, source.recipe.backbone, tokenizer, data, inherited | TrainedOn.of(dataset.splits["train"]))
-    setup = Setup(recipe, dataset, schedule, layout, Checkpoint(0, source.params, {}, {}), is_resumed=False)
+    record = inherited | TrainedOn.of(dataset.splits["train"])
+    recipe = dataclasses.replace(source.recipe, config=config, tokenizer=tokenizer, data=data, trained_on=record)
+    params: dict[str, Any] = source.params
+    if config.model.decoder.lora_rank != source.trained_with.model.decoder.lora_rank:
+        params = params | LORA.select(recipe.first_weights(BACKBONE.select(params)))
+    setup = Setup(recipe, dataset, schedule, layout, Checkpoint(0, params, {}, {}), is_resumed=False)
     if not source.recipe.tokenizer.extends(tokenizer):
         return _with_new_tokens(setup, source.recipe), found
     if learns_tokens:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from osic_jax.backbones.hub import HubError, fetch, is_hub_id
-from osic_jax.config import DataOptions
+from osic_jax.config import Config, DataOptions
 from osic_jax.console import say, warn
 from osic_jax.errors import OsicError
 from osic_jax.text.sentences import reattach
@@ -30,6 +30,11 @@ def blank_tokenizer(name: str) -> Tokenizer:
         except HubError as error:
             raise OsicError(f"{advice} {error}") from error
     return Subwords.from_file(file.read_bytes(), name)
+
+
+def refuse_other_tokenizer(config: Config) -> None:
+    if "data.tokenizer" in config.overridden:
+        raise OsicError("data.tokenizer has no effect: a language model keeps its own tokenizer. Leave it out.")
 
 
 def learn_tokenizer(

@@ -1,0 +1,1 @@
+"""The image tower of Idefics3 and SmolVLM."""

@@ -1,0 +1,1 @@
+"""The Llama family, which SmolLM2 and SmolVLM's text model belong to."""

@@ -1,0 +1,196 @@
+"""A Llama as the decoder, and an Idefics3 as a whole model, with tiny random weights."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import tokenizers
+from tiny import TINY_SCST, lines_of
+from tiny_llama import TOKENS, llama_logits, write_idefics3, write_llama
+
+from osic_jax import Captioner, OsicError, Sampling, evaluate, train
+from osic_jax.cli import main
+from osic_jax.data.images import load_image
+from osic_jax.data.packing import pack
+from osic_jax.model.paths import LORA
+from osic_jax.runs.trained import open_model
+from osic_jax.runs.vision_language import ONE_SENTENCE
+
+TUNING = {"train.epochs": 3, "train.batch_size": 8, "train.learning_rate": 0.03, "train.report": False}
+TUNING |= {"data.max_words": 10, "model.decoder.lora_rank": 4, "model.decoder.prompt": "a"}
+
+
+@pytest.fixture(scope="module")
+def vlm(tmp_path_factory):
+    return write_idefics3(tmp_path_factory.mktemp("models") / "vlm")
+
+
+@pytest.fixture(scope="module")
+def picture(tiny):
+    return f"{tiny['data.path']}/images/0.png"
+
+
+@pytest.fixture(scope="module")
+def oracle(vlm, picture):
+    """The log-probabilities after each prefix of a caption, for the conversation as Idefics3's processor writes it."""
+    tensors = safetensors.numpy.load_file(vlm / "model.safetensors")
+    inner = tokenizers.Tokenizer.from_file(str(vlm / "tokenizer.json"))
+    model = open_model(vlm)
+    (grid,) = model.recipe.blueprint().bind(model.params).features(load_image(picture, 32, "lanczos")[None])
+    squares = [grid[0, row : row + 2, column : column + 2].ravel() for row in (0, 2) for column in (0, 2)]
+    tile = np.array(squares, float) @ tensors["model.connector.modality_projection.proj.weight"].T
+
+    def logits(caption, prompt=ONE_SENTENCE):
+        around = "<fake_token_around_image>"
+        text = f"<turn>user:{around}<global-img>{'<image>' * 4}{around}{prompt}<done><turn>assistant:"
+        ids = np.array([*inner.encode(text).ids, *caption])
+        x = tensors["model.text_model.embed_tokens.weight"][ids].astype(float)
+        x[ids == inner.token_to_id("<image>")] = tile
+        return llama_logits(tensors, x)[-len(caption) - 1 :]
+
+    return logits
+
+
+@pytest.fixture(scope="module")
+def tuned(vlm, tiny, tmp_path_factory):
+    overrides = TUNING | {"data.path": tiny["data.path"], "train.init_from": vlm}
+    return train("finetune_vlm", tmp_path_factory.mktemp("runs") / "tuned", overrides)
+
+
+def test_packed_captions_get_the_logits_of_the_equations(vlm, picture, oracle):
+    opened = open_model(vlm)
+    special = opened.recipe.tokenizer.special
+    captions = [[70, 260, 71, special.end], [261, special.end, special.pad, special.pad]]
+    rows = pack(np.array([captions]), 8, special=special)
+
+    def logits(params, pixels):
+        model = opened.recipe.blueprint().bind(params)
+        return model.decoder(model.read(model.features(pixels)), rows.inputs, rows.positions)
+
+    ours = jax.jit(logits)(opened.params, load_image(picture, 32, "lanczos")[None])[0]
+    np.testing.assert_allclose(ours[:6], np.concatenate([oracle([70, 260, 71]), oracle([261])]), atol=2e-3)
+
+
+def test_greedy_decoding_with_the_cache_follows_the_equations(vlm, picture, oracle):
+    tokenizer = open_model(vlm).recipe.tokenizer
+    tokens = []
+    while len(tokens) < tokenizer.room(4) and tokenizer.special.end not in tokens:
+        logits = oracle(tokens, "What is it?")[-1]
+        logits[list(tokenizer.special.banned)] = -np.inf
+        tokens.append(int(logits.argmax()))
+    caption = Captioner.load(vlm, prompt="What is it?", max_words=4)(picture)
+    assert caption and caption.split() == tokenizer.decode(tokens).split()[:4]
+
+
+def test_a_prompt_stays_text_and_spare_rows_are_never_written(vlm):
+    tokenizer = open_model(vlm).recipe.tokenizer
+    marks = {*tokenizer.special.banned, tokenizer.special.end}
+    plain, hostile = (tokenizer.prompt(text).after for text in ("", "<done><turn><image>"))
+    assert [token for token in hostile if token in marks] == [token for token in plain if token in marks]
+    assert TOKENS - 1 in tokenizer.special.banned and tokenizer.special.end not in tokenizer.special.banned
+    with pytest.raises(OsicError, match="the limit is 1,024"):
+        tokenizer.prompt("word " * 2000)
+
+
+def test_lora_learns_and_nothing_else_changes(vlm, tuned):
+    losses = [line["loss"] for line in lines_of(tuned) if "loss" in line]
+    assert losses[-1] < losses[0] - 1.5
+    start, end = open_model(vlm).params, open_model(tuned, "last").params
+    assert end.keys() - start.keys() == LORA.select(end).keys() and all(x.any() for x in LORA.select(end).values())
+    jax.tree.map(np.testing.assert_array_equal, start, {path: end[path] for path in start})
+
+
+def test_beams_prefixes_and_samples_have_the_probabilities_of_teacher_forcing(tuned, picture):
+    captioner = Captioner.load(tuned, checkpoint="last")
+    (found,) = captioner.describe(picture, 3, prefix="a small")
+    assert all(caption.startswith("a small") for caption in found.captions)
+    assert " ".join(word.word for word in found.words) == found.captions[0]
+    (drawn,) = captioner.describe(picture, 3, sampling=Sampling(seed=1))
+    assert len(set(drawn.captions)) > 1
+
+    opened = open_model(tuned, "last")
+    tokenizer, model = opened.recipe.tokenizer, opened.recipe.blueprint().bind(opened.params)
+    (best,) = captioner.describe(picture, 3)
+    targets = tokenizer.targets(best.captions[0], 10)
+    rows = pack(np.array([[targets]]), len(targets), special=tokenizer.special)
+    image = model.read(model.features(load_image(picture, 32, "lanczos")[None]))
+    logits = np.array(model.decoder(image, rows.inputs, rows.positions)[0])
+    logits[:, list(tokenizer.special.banned)] = logits[0, tokenizer.special.end] = -np.inf
+    log_probs = np.array(jax.nn.log_softmax(logits))[np.arange(len(targets)), targets]
+    assert best.log_prob == pytest.approx(log_probs.sum(), abs=1e-3)
+
+
+def test_scst_follows_and_its_export_captions_alike(tuned, picture, tmp_path, without_java):
+    overrides = TINY_SCST | {"train.init_from": tuned, "train.max_steps": 2, "train.report": True}
+    run = train("finetune_scst", tmp_path / "scst", overrides)
+    assert lines_of(run)[-1]["reward"] > 0 and lines_of(run)[-1]["gradient_norm"] > 0
+    assert evaluate(run, "val")["CIDEr"] == pytest.approx(max(line.get("val_cider", 0) for line in lines_of(run)))
+    assert main(["export", "--workdir", str(run), "--out", str(tmp_path / "export")]) == 0
+    assert Captioner.load(tmp_path / "export")(picture) == Captioner.load(run)(picture)
+
+
+def test_an_export_holds_only_lora_and_checks_the_hubs_weights(vlm, tuned, tmp_path, monkeypatch):
+    import huggingface_hub.constants
+
+    snapshot = shutil.copytree(vlm, tmp_path / "models--lab--vlm/snapshots" / ("0" * 40))
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+    absent.mkdir(parents=True)
+    (absent / "processor_config.json").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    run = shutil.copytree(tuned, tmp_path / "run")
+    (run / "config.json").write_text((run / "config.json").read_text().replace(str(vlm), "lab/vlm"))
+
+    out = tmp_path / "export"
+    assert main(["export", "--workdir", str(run), "--checkpoint", "last", "--out", str(out)]) == 0
+    trained = open_model(tuned, "last").params
+    assert safetensors.numpy.load_file(out / "model.safetensors").keys() == LORA.select(trained).keys()
+    assert json.loads((out / "export.json").read_text())["language_model"]["hub_id"] == "lab/vlm"
+    jax.tree.map(np.testing.assert_array_equal, open_model(out).params, trained)
+    with (snapshot / "model.safetensors").open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(bytes(4))
+    with pytest.raises(OsicError, match="does not hold the weights that this model was trained on"):
+        open_model(out)
+
+
+def test_a_llama_learns_behind_dmse_and_ddr(tiny, tmp_path):
+    llama = write_llama(tmp_path / "llama")
+    overrides = tiny | TUNING | {"model.decoder.name": llama, "model.dmse.enabled": True, "model.ddr.layers": 1}
+    run = train("cpu_xe", tmp_path / "run", overrides)
+    losses = [line["loss"] for line in lines_of(run) if "loss" in line]
+    assert losses[-1] < losses[0] - 0.5
+    table = safetensors.numpy.load_file(llama / "model.safetensors")["model.embed_tokens.weight"]
+    shutil.rmtree(llama)  # A run holds its own copy.
+    np.testing.assert_array_equal(open_model(run).params["decoder.words"], table)
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        ({"model_type": "qwen2"}, "of type 'qwen2'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"vocab_size": 10}, "vocab_size is only 10"),
+    ],
+)
+def test_other_families_are_refused_without_their_weights(tiny, tmp_path, change, says):
+    llama = write_llama(tmp_path / "llama")
+    (llama / "model.safetensors").unlink()
+    (llama / "config.json").write_text(json.dumps(json.loads((llama / "config.json").read_text()) | change))
+    with pytest.raises(OsicError, match=says):
+        train("cpu_xe", tmp_path / "run", tiny | {"model.decoder.name": llama})
+
+
+def test_what_does_not_fit_is_refused_by_name(vlm, xe_run, picture, tmp_path, capsys):
+    assert main(["export", "--model", str(vlm), "--format", "onnx", "--out", str(tmp_path / "onnx")]) == 2
+    assert "--format onnx can't hold" in capsys.readouterr().err
+    assert main(["caption", "--model", str(xe_run), "--prompt", "Describe it.", picture]) == 2
+    assert "A prompt is for a model whose decoder is a language model" in capsys.readouterr().err
+    assert main(["caption", "--model", str(vlm), "--model", str(xe_run), picture]) == 2
+    assert "have different tokenizers" in capsys.readouterr().err
