@@ -19,6 +19,4 @@ def get_config() -> ConfigDict:
     config.train.decay_after = (6,)
     config.train.frozen_epochs = 8
     config.train.backbone_rate_scale = 0.25  # It is unfrozen after the decay, at 1e-6.
-    config.scst.sampler = "sample"
-    config.scst.temperature = 0.7
     return config
