@@ -1,7 +1,9 @@
 """A captioning service. It needs the `serve` extra.
 
     python examples/serve.py [--model MODEL] [--port 8000]
+    curl -F image=@photo.jpg -F prefix="A photo of" http://127.0.0.1:8000/caption
     curl --data-binary @photo.jpg http://127.0.0.1:8000/caption
+    curl http://127.0.0.1:8000/health
 
 It has no passwords and no TLS. Put it behind a proxy before giving it another --host.
 """
@@ -14,6 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from osic_jax import Captioner, OsicError
 from osic_jax.captioner import Description
@@ -21,11 +24,13 @@ from osic_jax.data.images import pixels_held
 
 BATCHES_WAITING = 8  # Beyond that, uploads would only pile up in memory.
 UPLOAD_SECONDS = 60  # A stalled upload gives up its place.
+LONGEST_PREFIX = 1000  # Characters.
 
 
 @dataclass
 class Job:
     picture: bytes
+    prefix: str
     answer: asyncio.Future[Description]
 
 
@@ -33,22 +38,50 @@ def refusal(status: int, reason: str) -> web.Response:
     return web.json_response({"error": reason}, status=status)
 
 
+async def read_upload(request: web.Request) -> tuple[bytes, str]:
+    """The picture and the prefix. The body is a form with one file, or else the picture itself."""
+    fields: list[tuple[str, object]] = list(request.query.items())
+    if request.content_type == "multipart/form-data":
+        try:
+            form = await request.post()
+        except (ValueError, LookupError, RuntimeError, AssertionError, HttpProcessingError) as error:
+            raise OsicError("The form can't be read. Send it as `curl -F image=@photo.jpg` does.") from error
+        files = [value for value in form.values() if isinstance(value, web.FileField)]
+        if len(files) != 1:
+            raise OsicError(f"The form must have one file, not {len(files)}. Send `curl -F image=@photo.jpg`.")
+        picture = await asyncio.to_thread(files[0].file.read)
+        fields += [(name, value) for name, value in form.items() if value is not files[0]]
+    else:
+        picture = await request.read()
+    if unknown := [name for name, _ in fields if name != "prefix"]:
+        raise OsicError(f"There is no option {unknown[0]!r:.40}. The only one is prefix.")
+    prefix = fields[0][1] if fields else ""
+    if len(fields) > 1 or not isinstance(prefix, str) or len(prefix) > LONGEST_PREFIX:
+        raise OsicError(f"Give one prefix, as text of at most {LONGEST_PREFIX:,} characters.")
+    return picture, prefix
+
+
 def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels: int = 50_000_000) -> web.Application:
     waiting: asyncio.Queue[Job] = asyncio.Queue(BATCHES_WAITING * batch_size)
     uploads = 0
+
+    async def answer(jobs: list[Job], prefix: str) -> None:
+        pictures = [job.picture for job in jobs]
+        try:
+            found = await asyncio.to_thread(lambda: list(captioner.describe(pictures, prefix=prefix)))
+        except Exception as error:  # Those requests get a 500, and the service goes on.
+            found = [error] * len(jobs)
+        for job, each in zip(jobs, found, strict=True):
+            if not job.answer.cancelled():
+                (job.answer.set_exception if isinstance(each, Exception) else job.answer.set_result)(each)
 
     async def work() -> None:
         """Whatever arrives during one batch makes the next, so a lone request waits for nothing."""
         while True:
             jobs = [await waiting.get()]
             jobs += [waiting.get_nowait() for _ in range(min(waiting.qsize(), batch_size - 1))]
-            try:
-                found = await asyncio.to_thread(list, captioner.describe([job.picture for job in jobs]))
-            except Exception as error:  # Those requests get a 500, and the service goes on.
-                found = [error] * len(jobs)
-            for job, each in zip(jobs, found, strict=True):
-                if not job.answer.cancelled():
-                    (job.answer.set_exception if isinstance(each, Exception) else job.answer.set_result)(each)
+            for prefix in dict.fromkeys(job.prefix for job in jobs):  # A search has one prefix.
+                await answer([job for job in jobs if job.prefix == prefix], prefix)
 
     async def lifetime(app: web.Application) -> AsyncIterator[None]:
         # Batches are padded to a power of two, and each size compiles. The port opens after that.
@@ -64,7 +97,11 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
             return refusal(503, "Too many pictures are waiting. Try again later.")
         uploads += 1
         try:
-            picture = await asyncio.wait_for(request.read(), UPLOAD_SECONDS)
+            picture, prefix = await asyncio.wait_for(read_upload(request), UPLOAD_SECONDS)
+            if prefix:
+                await asyncio.to_thread(captioner.describe, [], prefix=prefix)  # Refuses one that the model can't take.
+        except OsicError as error:
+            return refusal(400, str(error))
         except web.HTTPRequestEntityTooLarge:
             return refusal(413, f"A picture may have {most_bytes:,} bytes at most.")
         except web.RequestPayloadError:
@@ -79,23 +116,27 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
         with contextlib.suppress(Exception):  # The captioner will say why a picture can't be read.
             if pixels_held(picture) > most_pixels:
                 return refusal(413, f"A picture may have {most_pixels:,} pixels at most. Scale it down.")
-        job = Job(picture, asyncio.get_running_loop().create_future())
+        job = Job(picture, prefix, asyncio.get_running_loop().create_future())
         waiting.put_nowait(job)
         found = await job.answer
         if found.error:
-            return refusal(422, f"{found.error} Send the picture itself as the body, not a form.")
+            return refusal(422, found.error)
         words = [word._asdict() for word in found.words]
         return web.json_response({"caption": found.captions[0], "log_prob": found.log_prob, "words": words})
+
+    async def health(request: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
 
     app = web.Application(client_max_size=most_bytes)
     app.cleanup_ctx.append(lifetime)
     app.router.add_post("/caption", caption)
+    app.router.add_get("/health", health)
     return app
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", action="append", help="several are an ensemble (default: flickr8k-dinov2)")
+    parser.add_argument("--model", action="append", help="several are an ensemble (default: that of `osic caption`)")
     parser.add_argument("--host", default="127.0.0.1", help="default: this machine only")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="default: 8")

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from osic_jax.escapes import printable
 
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_ESTIMATE = 10
 
 
 @functools.cache
@@ -29,8 +30,13 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int | None, done: int = 0, hidden: bool = False) -> Iterator[Callable[..., None]]:
-    """Yields `advance(count=1, note=None)`. Draws a bar on a terminal, and writes rare lines to a log."""
+def progress(
+    title: str, total: int | None, done: int = 0, hidden: bool = False, clock: Callable[[], float] = time.monotonic
+) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count=1, note=None)`. Draws a bar on a terminal, and writes rare lines to a log.
+
+    The time left is estimated by `clock`.
+    """
     console = _console()
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -43,9 +49,11 @@ def progress(title: str, total: int | None, done: int = 0, hidden: bool = False)
         refresh_per_second=2,
         speed_estimate_period=300,
         redirect_stdout=False,
+        get_time=clock,
     )
     task_id = bar.add_task(title, total=total, completed=done, note="")
     last_line = time.monotonic()
+    began = clock()
 
     def advance(count: int = 1, note: str | None = None) -> None:
         nonlocal last_line
@@ -55,7 +63,9 @@ def progress(title: str, total: int | None, done: int = 0, hidden: bool = False)
         if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             task = bar.tasks[0]
-            left = "" if task.time_remaining is None else f"{timedelta(seconds=task.time_remaining)} left"
+            # A step or two, just after compiling, say little of the rest.
+            seconds = task.time_remaining if clock() - began > _SECONDS_TO_ESTIMATE else None
+            left = "" if seconds is None else f"{timedelta(seconds=seconds)} left"
             say("  ".join(filter(None, [f"{title} {task.completed:.0f}/{total or '?'}", task.fields["note"], left])))
 
     with bar if console.is_terminal and not hidden else contextlib.nullcontext():

@@ -9,6 +9,7 @@ from osic_jax.cli.options import MODEL, add_decoding, add_metrics, add_tokenizer
 from osic_jax.cli.score import format_score
 from osic_jax.cli.table import print_table
 from osic_jax.data.records import SPLITS
+from osic_jax.errors import OsicError
 from osic_jax.metrics import SCORES, format_p, own_scores
 
 _AGAINST = ("Difference", "95% interval", "p")
@@ -24,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: what the results files cover; without any, test, or val if the data has no test split",
     )
     parser.add_argument("--subset", action="store_true", help="compare even if all files lack the same images")
+    parser.add_argument(
+        "--name", nargs="+", action="extend", metavar="LABEL", help="a label for each row, in order (default: as given)"
+    )
     add_decoding(parser)
     add_metrics(parser)
     add_tokenizer(parser)
@@ -39,6 +43,9 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.latex import tabular
 
     names = [args.baseline, *args.others]
+    labels = args.name or names
+    if len(labels) != len(names):
+        raise OsicError(f"--name needs one label for each of the {len(names)} rows, and was given {len(labels)}.")
     if not all(map(is_results_file, names)):
         prepare_for_jax()
     found = compare(
@@ -51,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
         tokenizer=args.tokenizer,
         trust_code=args.trust_code,
     )
+    for row, label in zip(found["rows"], labels, strict=True):
+        row["name"] = label
     if args.json:
         print(json.dumps(found, allow_nan=False))
         return 0

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.runs.export import check_destination, write_export
+    from osic_jax.workflows.model_card import model_card
 
     write = write_export
     if args.format == "onnx":
@@ -32,6 +33,9 @@ def run(args: argparse.Namespace) -> int:
         write = onnx_writer()
     check_destination(out := args.out.expanduser())
     model = opened_as_one(args)
-    write(out, model.recipe, model.params, model.step, "float16" if args.float16 else "float32")
+    dtype = "float16" if args.float16 else "float32"
+    card = model_card(model, out, args.format, dtype)
+    write(out, model.recipe, model.params, model.step, dtype)
+    card.save(out / "README.md")
     print(out)
     return 0

@@ -84,7 +84,7 @@ class RunFolder:
             read_document(self.path / "config.json")
         else:
             others += ["vocab.json", "metrics.jsonl", "split.json", TRAINED_ON, "report.html"]
-            others += ["checkpoints", "tensorboard", "start"]
+            others += ["checkpoints", "tensorboard", "start", "val_captions", "rounds"]
         if taken := [name for name in others if (self.path / name).exists()]:
             raise OsicError(f"{self} is not a run's folder, but has {taken[0]}. Choose another --workdir.")
 

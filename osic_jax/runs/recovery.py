@@ -10,6 +10,7 @@ from osic_jax.data.sources.check import inspect
 from osic_jax.data.sources.dataset import open_dataset, with_extra_train
 from osic_jax.data.sources.draw import History
 from osic_jax.errors import OsicError
+from osic_jax.runs.origins import with_origins
 from osic_jax.runs.trained import TrainedModel
 from osic_jax.runs.trained_on import TrainedOn
 
@@ -33,7 +34,7 @@ def trained_on(model: TrainedModel, in_use: DataOptions | None = None) -> Traine
 
 def with_recovered_record(model: TrainedModel) -> TrainedModel:
     """For an export, which loses the run's split and the way to its data."""
-    return replace(model, recipe=replace(model.recipe, trained_on=trained_on(model)))
+    return replace(model, recipe=replace(model.recipe, trained_on=with_origins(trained_on(model), model)))
 
 
 def _from_drawn_split(model: TrainedModel, options: DataOptions) -> list[Record]:

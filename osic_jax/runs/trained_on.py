@@ -15,6 +15,9 @@ from osic_jax.data.sources.image_checks import with_checks
 class TrainedOn:
     digests: frozenset[str] = field(default=frozenset(), repr=False)
     complete: bool = False  # Whether the model and all its ancestors kept a record.
+    # For a model card: the names of its ancestors, and of their data sets.
+    models: frozenset[str] = field(default=frozenset(), compare=False)
+    datasets: frozenset[str] = field(default=frozenset(), compare=False)
 
     @classmethod
     def of(cls, records: Iterable[Record]) -> Self:
@@ -23,12 +26,19 @@ class TrainedOn:
         return cls(frozenset(record.digest for record in decoded if record.digest), complete=True)
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
-        return TrainedOn(self.digests | other.digests, self.complete and other.complete)
+        return TrainedOn(
+            self.digests | other.digests,
+            self.complete and other.complete,
+            self.models | other.models,
+            self.datasets | other.datasets,
+        )
 
     def to_json(self) -> dict[str, Any]:
         packed = bytes.fromhex("".join(sorted(self.digests)))
         return {
             "complete": self.complete,
+            "models": sorted(self.models),
+            "datasets": sorted(self.datasets),
             "pictures": len(self.digests),
             "checksum": zlib.crc32(packed),
             "digests": base64.b64encode(packed).decode(),
@@ -40,4 +50,6 @@ class TrainedOn:
         if zlib.crc32(packed) != stored["checksum"]:
             raise ValueError("its checksum is wrong")
         starts = range(0, len(packed), DIGEST_BYTES)
-        return cls(frozenset(packed[start : start + DIGEST_BYTES].hex() for start in starts), bool(stored["complete"]))
+        digests = frozenset(packed[start : start + DIGEST_BYTES].hex() for start in starts)
+        models, datasets = (frozenset(map(str, stored.get(key, ()))) for key in ("models", "datasets"))
+        return cls(digests, bool(stored["complete"]), models, datasets)

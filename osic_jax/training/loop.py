@@ -18,6 +18,8 @@ from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import MetricsLog
 from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.validations import Validation, prune_validations, write_validation
+from osic_jax.training.clock import ClockWithoutCompiling
 from osic_jax.training.inputs import batches_on_devices, inputs_of
 from osic_jax.training.new_words import StartingModel
 from osic_jax.training.schedule import Schedule
@@ -122,7 +124,8 @@ class Loop:
             batches_on_devices(
                 self.trainer, self.train_inputs, self.frozen, steps, self.setup.dataset.may_skip
             ) as batches,
-            progress("Training", self.schedule.last_step, self.step) as advance,
+            ClockWithoutCompiling() as clock,
+            progress("Training", self.schedule.last_step, self.step, clock=clock) as advance,
         ):
             if self.saved_step is None and self.options.init_from:
                 self.record(validate=True)  # The weights that later ones have to beat.
@@ -180,16 +183,26 @@ class Loop:
         if self.step:
             line |= self.training_figures()
         if validate:
-            line["val_cider"], captions = self.validate()
+            validation = self.validate()
+            line["val_cider"] = validation.cider
             when = f"Epoch {line['epoch']:.4g}, step {self.step:,}" if self.step else "The starting model"
             say(f"{when}: validation CIDEr {line['val_cider']:.1f}")
             self.patience.note(self.step, line["val_cider"])
         if self.log:
             self.log.write(line)
         if validate:
-            self.save(line["val_cider"])
-            self._best = max(self._best, (line["val_cider"], self.step, captions))
+            self.save_validated(validation)
         self._timed_from = (time.monotonic(), self.step)
+
+    def save_validated(self, validation: Validation) -> None:
+        """A run from a trained model also keeps the captions, to be compared with that model's."""
+        keeps_captions = self.options.init_from and self.layout.host == 0
+        if keeps_captions:
+            write_validation(self.folder, self.step, validation)  # First, so that no checkpoint lacks them.
+        self.save(validation.cider)
+        if keeps_captions:
+            prune_validations(self.folder, saving=self.step)
+        self._best = max(self._best, (validation.cider, self.step, validation.captions))
 
     def training_figures(self) -> dict[str, float]:
         """Means over the steps since the last line."""
@@ -214,7 +227,7 @@ class Loop:
         weights = self.state.weights(self.trainer.optimiser)
         return weights | self.layout.put_state(start.token_weights) if start and self.step == 0 else weights
 
-    def validate(self) -> tuple[float, list[str]]:
+    def validate(self) -> Validation:
         validator = self.validator
         if self.setup.starting_model and self.step == 0:
             records = self.setup.dataset.splits["val"]

@@ -11,6 +11,7 @@ from osic_jax.inference.split_decoder import SplitDecoder
 from osic_jax.metrics.cider import CiderD
 from osic_jax.model.parameters import Params
 from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.validations import Validation
 from osic_jax.text.scripts import splitter
 from osic_jax.training.trainer import Trainer
 
@@ -22,14 +23,14 @@ class Validator:
         blueprint = trainer.blueprint if recipe is trainer.recipe else recipe.blueprint(trainer.compute)
         self._decoder = SplitDecoder(blueprint.bind, recipe, search, trainer.layout)
         self._inputs = inputs
-        self._count = len(records)
+        self._ids = [record.id for record in records]
         self._split = splitter(text for record in records for text in record.captions)
         self._cider = CiderD([list(map(self._split, record.captions)) for record in records])
 
-    def __call__(self, params: Params) -> tuple[float, list[str]]:
-        """CIDEr x100, and the captions."""
-        found = self._decoder(params, self._inputs, self._count)
+    def __call__(self, params: Params) -> Validation:
+        found = self._decoder(params, self._inputs, len(self._ids))
         if None in found:
             warn(f"The model gives no finite scores for {found.count(None):,} validation images, which score 0.")
         captions = [caption or "" for caption in found]
-        return 100 * float(self._cider.score(range(self._count), list(map(self._split, captions))).mean()), captions
+        cider = self._cider.score(range(len(captions)), list(map(self._split, captions)))
+        return Validation(self._ids, captions, 100 * cider)

@@ -7,6 +7,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import FormData
 from aiohttp.test_utils import TestClient, TestServer
 from PIL import Image
 
@@ -20,10 +21,10 @@ class Watched:
         self.captioner, self.batches, self.gate, self.fails = captioner, [], threading.Event(), False
         self.gate.set()
 
-    def describe(self, pictures):
+    def describe(self, pictures, prefix=""):
         self.batches.append(len(pictures))
         assert self.gate.wait(60) and not self.fails
-        yield from self.captioner.describe(pictures)
+        yield from self.captioner.describe(pictures, prefix=prefix)
 
 
 def test_the_service(captioner, pictures, monkeypatch):
@@ -64,7 +65,7 @@ def test_the_service(captioner, pictures, monkeypatch):
 
 def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch, caplog):
     monkeypatch.setattr(serve, "UPLOAD_SECONDS", 0.5)
-    watched = Watched(SimpleNamespace(describe=lambda pictures: []))
+    watched = Watched(SimpleNamespace(describe=lambda pictures, prefix: []))
     large = io.BytesIO()
     Image.new("1", (1001, 1000)).save(large, "PNG")
 
@@ -87,6 +88,53 @@ def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch, caplog):
             assert not watched.batches and "Traceback" not in caplog.text
 
     asyncio.run(drive())
+
+
+def form(*pictures, **fields):
+    data = FormData(fields, default_to_multipart=True)
+    for picture in pictures:
+        data.add_field("image", picture, filename="photo.png")
+    return data
+
+
+def test_forms_prefixes_and_health(captioner, pictures):
+    body = pictures[0].read_bytes()
+    expected = {prefix: captioner(body, prefix=prefix) for prefix in ("", "über cat", "dog dog")}
+    assert len(set(expected.values())) == 3
+
+    async def drive():
+        async with TestClient(TestServer(serve.make_app(captioner, 2, 10_000), host="127.0.0.1")) as client:
+
+            async def post(data, **options):
+                response = await client.post("/caption", data=data, **options)
+                found = await response.json()
+                return found["caption"] if response.status == 200 else f"{response.status} {found['error']}"
+
+            health = await client.get("/health")
+            assert (health.status, await health.json()) == (200, {"status": "ok"})
+            together = [post(form(body)), post(form(body, prefix="über cat")), post(body, params={"prefix": "dog dog"})]
+            assert await asyncio.gather(*together) == list(expected.values())
+
+            assert (await post(form(body, prefix="dog " * 6))).startswith("400 The prefix has 6 words")
+            assert (await post(form(body, prefix="a"), params={"prefix": "b"})).startswith("400 Give one prefix")
+            assert (await post(body, params={"beam": "3"})).startswith("400 There is no option 'beam'")
+            assert (await post(form(body, body))).startswith("400 The form must have one file, not 2")
+            assert (await post(form(image="photo.png"))).startswith("400 The form must have one file, not 0")
+            for kind in ("multipart/form-data", "multipart/form-data; boundary=x"):
+                assert (await post(body, headers={"Content-Type": kind})).startswith("400 The form can't be read")
+            assert (await post(form(b"<html>"))).startswith("422")
+            assert (await post(form(bytes(10_001)))).startswith("413")
+
+    asyncio.run(drive())
+
+
+def test_without_a_model_it_leaves_the_default_to_the_captioner(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(serve.Captioner, "load", loaded.append)
+    monkeypatch.setattr(serve.web, "run_app", lambda app, **options: None)
+    monkeypatch.setattr("sys.argv", ["serve.py"])
+    serve.main()
+    assert loaded == [None]
 
 
 def test_it_listens_on_loopback_unless_told_otherwise(exports, monkeypatch):

@@ -40,6 +40,16 @@ def osic(capsys):
     return run
 
 
+def test_labels_take_the_place_of_the_rows_names(files, osic):
+    command = ("compare", "base.json", HOSTILE, "--references", "refs.json")
+    plain = osic(*command, "--json")["rows"]
+    labelled = osic(*command, "--name", "XE", "--name", "SCST_2", "--json")["rows"]
+    assert labelled == [plain[0] | {"name": "XE"}, plain[1] | {"name": "SCST_2"}]
+    table = osic(*command, "--name", "XE", "SCST_2", "--latex")
+    assert "\nXE & " in table and "\nSCST\\_2 & " in table and ".json" not in table
+    assert "each of the 2 rows, and was given 1" in osic(*command, "--name", "XE", status=2)
+
+
 def test_results_files(files, osic):
     common = ("--references", "refs.json", "--metrics", "diversity", "--json")
     base, better, same = osic("compare", "base.json", HOSTILE, "reversed.json", *common)["rows"]

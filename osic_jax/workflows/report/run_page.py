@@ -20,6 +20,7 @@ from osic_jax.runs.scores import current_evaluation, notes_of, read_evaluations
 from osic_jax.runs.trained import open_model
 from osic_jax.text.scripts import by_character
 from osic_jax.workflows.evaluate import caption_records
+from osic_jax.workflows.improvement import Improvement, read_improvement
 from osic_jax.workflows.report import pictures
 from osic_jax.workflows.report.insight import insights
 from osic_jax.workflows.unseen import unseen_by
@@ -27,6 +28,7 @@ from osic_jax.workflows.unseen import unseen_by
 _CURVES = {"Loss": "loss", "Learning rate": "learning_rate", "Reward": "reward", "Validation CIDEr": "val_cider"}
 _MOST_POINTS = 1000
 _PER_GROUP = 4
+_SIDE_BY_SIDE = 12
 
 
 def card(record: Record, captions: Sequence[tuple[str, str, float]]) -> dict[str, Any]:
@@ -49,13 +51,26 @@ def stored_data(run: RunFolder, overrides: Mapping[str, Any], trust: Trust) -> D
     return open_dataset(config.data, run.history())
 
 
+def _side_by_side(improvement: Improvement, dataset: Dataset) -> list[dict[str, Any]]:
+    """Evenly spaced from the largest gain to the largest loss, so that the choice flatters neither model."""
+    start, final = improvement.start, improvement.final
+    records = {record.id: record for record in dataset.splits.get("val", [])}
+    order = [
+        i for i in np.argsort(start.cider_by_image - final.cider_by_image, kind="stable") if start.ids[i] in records
+    ]
+    places = np.linspace(0, len(order) - 1, min(_SIDE_BY_SIDE, len(order))).round().astype(int)
+    return [
+        card(records[start.ids[i]], [("", each.captions[i], each.cider_by_image[i]) for each in (start, final)])
+        for i in (order[place] for place in places)
+    ]
+
+
 def _examples(
-    run: RunFolder, overrides: Mapping[str, Any], captions: Sequence[str] | None, trust: Trust
+    run: RunFolder, dataset: Dataset, overrides: Mapping[str, Any], captions: Sequence[str] | None, trust: Trust
 ) -> dict[str, Any]:
     """From `eval` if it has scored the best checkpoint, and otherwise from the validation images."""
     evaluation = current_evaluation(run, None)
     split = evaluation.scores["split"] if evaluation else "val"
-    dataset = stored_data(run, overrides, trust)
     records = dataset.splits.get(split, [])
     records = [record for record in records if not evaluation or record.id in evaluation.captions]
     if not records:
@@ -94,7 +109,10 @@ def run_page(
     recipe, lines, best = run.recipe(trust), read_metrics(run.path), run.checkpoints.best()
     recipe.overridden(overrides)  # A mistake here is the user's to mend, unlike data that is gone.
     scores = [evaluation.scores for evaluation in read_evaluations(run).values()]
+    improvement = read_improvement(run)
     page = {
+        "improvement": improvement,
+        "side_by_side": [],
         "objective": recipe.config.train.objective,
         "changed": recipe.config.changed,
         "data": recipe.data,
@@ -106,7 +124,10 @@ def run_page(
         "curves": _curves(lines),
     }
     try:
-        return page | {"examples": _examples(run, overrides, val_captions, trust)}
+        dataset = stored_data(run, overrides, trust)
+        if improvement:
+            page["side_by_side"] = _side_by_side(improvement, dataset)
+        return page | {"examples": _examples(run, dataset, overrides, val_captions, trust)}
     except OsicError as error:
         warn(f"The report has no pictures: {error}")
         return page | {"examples": None, "missing": str(error)}

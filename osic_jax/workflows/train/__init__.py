@@ -17,12 +17,18 @@ from osic_jax.errors import OsicError
 from osic_jax.files import refuse_url
 from osic_jax.runs.folder import RunFolder
 from osic_jax.training.loop import Loop
+from osic_jax.workflows.improvement import read_improvement
+from osic_jax.workflows.train.added_pictures import takes_added_pictures
 from osic_jax.workflows.train.setup import prepare
 
 _MEMORY_ADVICE = (
     "Try --config.train.remat=True, a higher --config.train.micro_batches or a lower --config.decode.batch_size; "
     "none changes the recipe. A lower --config.train.batch_size does."
 )
+
+
+def default_workdir(config: str | os.PathLike[str]) -> Path:
+    return Path("runs", Path(config).name.removesuffix(".py"))
 
 
 def train(
@@ -41,7 +47,7 @@ def train(
     Loader workers import the calling script, so call this under `if __name__ == "__main__":`.
     """
     if not isinstance(config, ConfigDict):
-        workdir = workdir or Path("runs", Path(config).name.removesuffix(".py"))
+        workdir = workdir or default_workdir(config)
         config = load_config(config)
     if workdir is None:
         raise OsicError("A config that has no name needs a workdir.")
@@ -55,6 +61,8 @@ def train(
             is_stale = loop.run() or not (run.path / "report.html").exists()
             if is_stale and asked.train.report and is_first:
                 _report(run, loop.best_captions)
+            if is_first and (improvement := read_improvement(run)):
+                say(improvement.sentence(takes_added_pictures(asked)))
         except OSError as error:
             raise OsicError(
                 f"Training in {run} stopped: {error}\n"

@@ -9,6 +9,7 @@ from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.data.sources.draw import History
 from osic_jax.errors import OsicError
 from osic_jax.runs.folder import RunFolder
+from osic_jax.runs.origins import with_origins
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.recovery import trained_on
 from osic_jax.runs.trained import TrainedModel
@@ -20,7 +21,7 @@ def inherited_record(source: TrainedModel, options: DataOptions) -> TrainedOn:
     record = trained_on(source, options)
     if not record.complete:
         warn(incomplete_note(source.folder.name, source.recipe.predates_records))
-    return record
+    return with_origins(record, source)
 
 
 def open_training_data(options: DataOptions, history: History) -> Dataset:

@@ -32,6 +32,7 @@ from osic_jax.training.loop import Setup
 from osic_jax.training.memory import check_size
 from osic_jax.training.new_words import StartingModel, carry_over, same_tokens
 from osic_jax.training.schedule import Schedule
+from osic_jax.workflows.train.added_pictures import clear_for_new_round, has_added_pictures, starting_model
 from osic_jax.workflows.train.checks import checked_layout, checked_schedule, refuse_rise_of_rate, warn_if_unfinished
 from osic_jax.workflows.train.data import check_held_out, check_same_data, inherited_record, open_training_data
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refuse_other_tokenizer
@@ -39,24 +40,29 @@ from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refu
 _USED_SPLITS = ("train", "val")
 
 
-def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
-    """Writes the run's config, and nothing else."""
+def plan(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
+    """Writes nothing. It also gives the data as it was found, whose split is to be stored."""
     config = config.with_absolute_paths()
     run.check_may_write()
     # A run without a checkpoint has nothing to lose, so it may start again with another config.
     if run.checkpoints.steps():
-        setup, found = _resumed_run(config, run, trust)
-    elif config.train.init_from:
-        setup, found = _run_from_model(config, trust)
-    else:
-        setup, found = _new_run(config, run, trust)
+        return _resumed_run(config, run, trust)
+    if config.train.init_from:
+        return _run_from_model(config, run, trust)
+    return _new_run(config, run, trust)
 
+
+def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
+    """Readies the run's folder for its first or next checkpoint."""
+    setup, found = plan(config, run, trust)
     recipe, params = setup.recipe, setup.checkpoint.params
     if not setup.is_resumed:
         saves = max(1, setup.schedule.last_step // setup.schedule.steps_per_epoch)
         run.checkpoints.require_room_for_run(params, recipe.trainable(recipe.blueprint()), saves)
     setup.layout.on_any_host(False)  # Every host has read the folder before one changes it.
     if setup.layout.host == 0:
+        if not setup.is_resumed:
+            clear_for_new_round(run)
         run.write(recipe, StoredSplit.of(found) if found.split_is_ours else None)
         if setup.is_resumed:
             run.checkpoints.set_aside(after=setup.checkpoint.step)
@@ -70,7 +76,6 @@ def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
 
 
 def _new_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
-    """Like the other two, it also gives the data as it was found, whose split is to be stored."""
     config.check()
     _load_components(config, trust, run.path)
     decoder = config.model.decoder
@@ -105,8 +110,8 @@ def _new_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Datas
     return Setup(recipe, dataset, schedule, layout, first, is_resumed=False), found
 
 
-def _run_from_model(config: Config, trust: Trust) -> tuple[Setup, Dataset]:
-    source = _open_source(config.train.init_from, trust)
+def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
+    source = _open_source(starting_model(config, run), trust)
     config = inherit(config, source.trained_with)
     config.check()
     _load_components(config, trust, source.folder)
@@ -144,6 +149,7 @@ def _run_from_model(config: Config, trust: Trust) -> tuple[Setup, Dataset]:
 
 
 def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
+    asked = config
     stored_config = run.config()
     if config.train.init_from:
         config = inherit(config, stored_config, resuming=True)
@@ -159,6 +165,8 @@ def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, D
 
     found = open_training_data(config.data, run.history())
     dataset = usable(with_extra_train(found, config.data, download=True), config.data, _USED_SPLITS, stored.data)
+    if has_added_pictures(config, dataset, stored, run, trust):
+        return _run_from_model(asked, run, trust)
     data = describe_data(dataset)
     check_same_data(data, stored, run)
     schedule = checked_schedule(config, data["train"]["images"])

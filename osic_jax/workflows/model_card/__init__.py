@@ -1,0 +1,84 @@
+"""An export's `README.md`: a model card in the Hugging Face hub's format. It names no local path."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from huggingface_hub import ModelCard, ModelCardData
+
+from osic_jax.escapes import printable
+from osic_jax.metrics import SCORES
+from osic_jax.runs.origins import base_models, data_names, public_name, with_origins
+from osic_jax.runs.scores import notes_of, read_evaluations
+from osic_jax.runs.trained import SHIPPED, TrainedModel
+from osic_jax.workflows.improvement import read_improvement
+
+_RESEARCH_DATA = re.compile(r"flickr[-_ ]?(8|30)k", re.IGNORECASE)
+
+
+def _code(text: str) -> str:
+    """A code span, in which a user's text is neither Markdown, HTML nor a link."""
+    text = printable(text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _evaluations(model: TrainedModel) -> list[dict[str, Any]]:
+    """What `eval` has kept of these very weights and this decoding."""
+    decode = model.recipe.config.decode
+    ours = (model.step, decode.beam_size, decode.length_penalty)
+    kept = [each.scores for each in read_evaluations(model.run).values()] if model.run else []
+    return [scores for scores in kept if (scores["step"], scores["beam_size"], scores["length_penalty"]) == ours]
+
+
+def _validation(model: TrainedModel) -> dict[str, Any] | None:
+    if not model.run or (cider := model.run.checkpoints.info(model.step).get("cider")) is None:
+        return None
+    improvement = read_improvement(model.run)
+    return {
+        "cider": cider,
+        "beam_size": model.trained_with.decode.beam_size,
+        "finding": improvement.finding if improvement and improvement.step == model.step else None,
+    }
+
+
+def model_card(model: TrainedModel, out: Path, export_format: str, dtype: str) -> ModelCard:
+    recipe = model.recipe
+    config = recipe.config.without_paths()
+    bases = base_models(model)
+    origins = with_origins(recipe.trained_on, model)
+    own_datasets = data_names(model)
+    research_only = [name for name in sorted(origins.models) if name in SHIPPED]
+    research_only += filter(_RESEARCH_DATA.search, sorted(origins.datasets))
+    evaluations = _evaluations(model)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "."), undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    templates.filters |= {"code": _code, "public_name": public_name}
+    metadata = ModelCardData(
+        library_name="osic-jax",
+        pipeline_tag="image-to-text",
+        tags=["image-captioning", "onnx" if export_format == "onnx" else "jax"],
+        base_model=bases or None,
+        license="other" if research_only else None,
+    )
+    text = templates.get_template("card.md").render(
+        name=out.resolve().name,
+        export_format=export_format,
+        dtype=dtype,
+        config=config,
+        step=model.step,
+        is_starting_model=bool(model.run) and model.step == 0,
+        data=recipe.data,
+        own_datasets=own_datasets,
+        earlier_datasets=sorted(origins.datasets - set(own_datasets)),
+        starting_models=sorted(origins.models),
+        base_models=bases,
+        research_only=research_only,
+        metrics=SCORES,
+        evaluations=evaluations,
+        notes=notes_of(evaluations),
+        validation=_validation(model),
+    )
+    return ModelCard(f"---\n{metadata.to_yaml()}\n---\n\n{text}\n")

@@ -1,0 +1,76 @@
+"""What `check-data --config` tells: the data as a run would split it, and that run. Nothing is written."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from osic_jax.config import load_config, resolve
+from osic_jax.console import say
+from osic_jax.data.records import SPLITS
+from osic_jax.data.sources.check import identified
+from osic_jax.data.sources.dataset import open_dataset, with_extra_train
+from osic_jax.data.sources.survey import Report, examine
+from osic_jax.errors import OsicError
+from osic_jax.runs.folder import RunFolder
+from osic_jax.training.loop import Setup
+from osic_jax.workflows.train import default_workdir
+from osic_jax.workflows.train.added_pictures import starting_model
+from osic_jax.workflows.train.setup import plan
+
+
+class PlannedRun(NamedTuple):
+    workdir: str
+    starts_from: str | None  # None for random weights, and for a run that resumes.
+    resumes_at: int | None
+    train_images: int
+    val_images: int
+    tokens: int
+    trained_parameters: int
+    batch_size: int
+    epochs: int
+    steps: int
+    patience: int
+
+
+def preview(
+    name: str, workdir: str | Path | None, overrides: Mapping[str, Any], trust_code: bool = False
+) -> tuple[Report, PlannedRun | None]:
+    """If training would be refused there is no run, and the report's `error` says why."""
+    config = resolve(load_config(name), overrides).with_absolute_paths()
+    if not config.data.path:
+        raise OsicError(f"{name} names no data. Add its PATH.")
+    run = RunFolder(workdir or default_workdir(name))
+    options = config.data
+    dataset = with_extra_train(open_dataset(options, thorough=True), options)  # Unlike `plan`, it downloads no data.
+    say("Planning the run. Nothing is trained or written.")
+    try:
+        setup, found = plan(config, run, trust_code or config.code())
+    except OsicError as error:
+        planned = None
+        refusal = str(error)
+    else:
+        planned = _describe(setup, run)
+        refusal = None
+        options = setup.recipe.config.data
+        dataset = with_extra_train(found, options)
+    report = examine(identified(dataset, options, SPLITS), options)
+    return dataclasses.replace(report, trainable=planned is not None, obstacles=[], error=refusal), planned
+
+
+def _describe(setup: Setup, run: RunFolder) -> PlannedRun:
+    recipe = setup.recipe
+    train = recipe.config.train
+    return PlannedRun(
+        workdir=str(run),
+        starts_from=None if setup.is_resumed else starting_model(recipe.config, run) or None,
+        resumes_at=setup.checkpoint.step if setup.is_resumed else None,
+        train_images=recipe.data["train"]["images"],
+        val_images=recipe.data["val"]["images"],
+        tokens=len(recipe.tokenizer),
+        trained_parameters=sum(like.size for like in recipe.trainable(recipe.blueprint()).values()),
+        batch_size=train.batch_size,
+        epochs=train.epochs,
+        steps=setup.schedule.last_step,
+        patience=train.patience,
+    )

@@ -1,0 +1,68 @@
+"""An export's README.md."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+from osic_jax import evaluate, train
+from osic_jax.cli import main
+from osic_jax.runs.trained import SHIPPED, open_model
+from osic_jax.workflows.model_card import model_card
+
+pytestmark = pytest.mark.usefixtures("without_java")
+
+MARKUP = "<img src=x> `[a](b)` {{ 7 }}\n# www.example.org"
+
+
+def exported(model, out, *options):
+    assert main(["export", "--model", str(model), "--out", str(out), *options]) == 0
+    return ModelCard.load(out / "README.md")
+
+
+def test_the_card_has_the_scores_of_these_weights_and_no_path(xe_run, tmp_path, tmp_path_factory):
+    run = shutil.copytree(xe_run, tmp_path / "run")
+    scores = evaluate(run)
+    card = exported(run, tmp_path / "out")
+    best = open_model(run)
+    assert card.data.to_dict() == {
+        "library_name": "osic-jax",
+        "pipeline_tag": "image-to-text",
+        "tags": ["image-captioning", "jax"],
+    }
+    assert "On 5 test pictures of `data`" in card.text and "48 pictures of `data`" in card.text
+    assert f"| {scores['BLEU-4']:.1f} | n/a | {scores['ROUGE-L']:.1f} | {scores['CIDEr']:.1f} |" in card.text
+    assert f"on 7 validation pictures was {best.run.checkpoints.info(best.step)['cider']:.1f}" in card.text
+    assert tmp_path_factory.getbasetemp().name not in card.content and "research only" not in card.text
+    assert "test pictures" not in exported(run, tmp_path / "wider", "--beam-size", "5").text
+    again = exported(tmp_path / "out", tmp_path / "again").text
+    assert "No scores were recorded" in again and "48 pictures of `data`" in again
+    assert "python caption.py" in model_card(best, tmp_path, "onnx", "float32").text
+
+
+def test_terms_pass_down_a_chain_of_runs_and_names_stay_text(xe_run, tiny, tmp_path, monkeypatch):
+    exported(xe_run, tmp_path / "shipped")
+    monkeypatch.setitem(SHIPPED, "tiny-shipped", tmp_path / "shipped")
+    short = tiny | {"train.max_steps": 1}
+    first = train("cpu_xe", tmp_path / "first", short | {"train.init_from": "tiny-shipped"})
+    data = shutil.copytree(tiny["data.path"], tmp_path / MARKUP)
+    second = train("cpu_xe", tmp_path / "second", short | {"train.init_from": first, "data.path": data})
+    shutil.rmtree(first)
+    card = exported(second, tmp_path / "out", "--checkpoint", "last")
+    assert card.data.license == "other" and "research only.** They come from `tiny-shipped`" in card.text
+    assert "Trained from: `first`, `tiny-shipped`." in card.text and "were trained on: `data`." in card.text
+    assert "Against the model that this run started from: " in card.text
+    assert not any(str(tmp_path) in file.read_text() for file in (tmp_path / "out").glob("*.[jm][sd]*"))
+    page = MarkdownIt().render(card.text)
+    assert "<code>&lt;img src=x&gt; `[a](b)` {{ 7 }}\\n# www.example.org</code>" in page and "<img" not in page
+
+
+def test_hub_models_are_its_base_models(xe_run, tmp_path):
+    model = open_model(xe_run)
+    config = model.recipe.config.updated({"model.backbone.name": "lab/vit@v2", "train.init_from": "lab/captioner"})
+    model = replace(model, recipe=replace(model.recipe, config=config), trained_with=config)
+    card = model_card(model, tmp_path, "osic", "float16")
+    assert card.data.base_model == ["lab/vit", "lab/captioner"]
+    assert "The terms of [`lab/vit`](https://huggingface.co/lab/vit) apply" in card.text
