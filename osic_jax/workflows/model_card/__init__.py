@@ -9,12 +9,18 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from osic_jax.escapes import printable
 from osic_jax.metrics import SCORES
-from osic_jax.runs.origins import base_models, data_names, public_name, with_origins
+from osic_jax.runs.origins import base_models, public_name
 from osic_jax.runs.scores import notes_of, read_evaluations
-from osic_jax.runs.trained import SHIPPED, TrainedModel
+from osic_jax.runs.trained import TrainedModel
 from osic_jax.workflows.improvement import read_improvement
 
 _RESEARCH_DATA = re.compile(r"flickr[-_ ]?(8|30)k", re.IGNORECASE)
+_COCO = re.compile(r"(?<![a-z])(ms)?coco(?![a-z])", re.IGNORECASE)
+_LICENCES = {
+    "facebook/dinov2-small": "Apache-2.0",
+    "google/siglip-base-patch16-224": "Apache-2.0",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "Apache-2.0",
+}
 
 
 def _code(text: str) -> str:
@@ -44,13 +50,11 @@ def _validation(model: TrainedModel) -> dict[str, Any] | None:
 
 
 def model_card(model: TrainedModel, out: Path, export_format: str, dtype: str) -> ModelCard:
+    """`model` is as `with_recovered_record` gives it, so that its record names its own origins too."""
     recipe = model.recipe
-    config = recipe.config.without_paths()
     bases = base_models(model)
-    origins = with_origins(recipe.trained_on, model)
-    own_datasets = data_names(model)
-    research_only = [name for name in sorted(origins.models) if name in SHIPPED]
-    research_only += filter(_RESEARCH_DATA.search, sorted(origins.datasets))
+    datasets = sorted(recipe.trained_on.datasets)
+    research_only = list(filter(_RESEARCH_DATA.search, datasets))
     evaluations = _evaluations(model)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -61,20 +65,20 @@ def model_card(model: TrainedModel, out: Path, export_format: str, dtype: str) -
         pipeline_tag="image-to-text",
         tags=["image-captioning", "onnx" if export_format == "onnx" else "jax"],
         base_model=bases or None,
+        base_model_relation="finetune" if bases else None,  # The hub would take several base models for a merge.
         license="other" if research_only else None,
     )
     text = templates.get_template("card.md").render(
         name=out.resolve().name,
         export_format=export_format,
         dtype=dtype,
-        config=config,
+        config=recipe.config.without_paths(),
         step=model.step,
-        is_starting_model=bool(model.run) and model.step == 0,
         data=recipe.data,
-        own_datasets=own_datasets,
-        earlier_datasets=sorted(origins.datasets - set(own_datasets)),
-        starting_models=sorted(origins.models),
-        base_models=bases,
+        datasets=datasets,
+        starting_models=sorted(recipe.trained_on.models),
+        base_models={name: _LICENCES.get(name) for name in bases},
+        has_coco=any(map(_COCO.search, datasets)),
         research_only=research_only,
         metrics=SCORES,
         evaluations=evaluations,
