@@ -168,4 +168,6 @@ def test_check_data_describes_the_run_that_training_made(first, tmp_path, capsys
     keys = flags({name: value for name, value in overrides.items() if name != "data.path"})
     assert main(["check-data", str(overrides["data.path"]), "--config", "finetune", "--workdir", str(run), *keys]) == 0
     assert f"The run in {run} is at step {model.step}," in capsys.readouterr().out
+    assert main(["check-data", "--config", "cpu_scst", f"--config.train.init_from={run}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["run"]["train_images"] == 56  # SCST takes that run's data.
     assert main(["check-data"]) == main(["check-data", "--config", "finetune"]) == 2

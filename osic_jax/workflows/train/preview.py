@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from osic_jax.config import load_config, resolve
+from osic_jax.config import DataOptions, load_config, resolve
 from osic_jax.console import say
-from osic_jax.data.records import SPLITS
+from osic_jax.data.records import SPLITS, Dataset
 from osic_jax.data.sources.check import identified
 from osic_jax.data.sources.dataset import open_dataset, with_extra_train
 from osic_jax.data.sources.survey import Report, examine
@@ -38,24 +38,27 @@ def preview(
 ) -> tuple[Report, PlannedRun | None]:
     """If training would be refused there is no run, and the report's `error` says why."""
     config = resolve(load_config(name), overrides).with_absolute_paths()
-    if not config.data.path:
+    if not config.data.path and not config.train.stage.continues:  # SCST takes its starting model's data.
         raise OsicError(f"{name} names no data. Add its PATH.")
     run = RunFolder(workdir or default_workdir(name))
     options = config.data
-    dataset = with_extra_train(open_dataset(options, thorough=True), options)  # Unlike `plan`, it downloads no data.
+    # First, since `plan` would download COCO, and would trust the cache's word that a picture can be read.
+    dataset = with_extra_train(open_dataset(options, thorough=True), options) if options.path else None
     say("Planning the run. Nothing is trained or written.")
     try:
         setup, found = plan(config, run, trust_code or config.code())
     except OsicError as error:
-        planned = None
-        refusal = str(error)
-    else:
-        planned = _describe(setup, run)
-        refusal = None
-        options = setup.recipe.config.data
-        dataset = with_extra_train(found, options)
+        if dataset is None:
+            raise
+        return _survey(dataset, options, str(error)), None
+    options = setup.recipe.config.data
+    return _survey(with_extra_train(found, options), options, None), _describe(setup, run)
+
+
+def _survey(dataset: Dataset, options: DataOptions, refusal: str | None) -> Report:
+    """The plan says whether the data can be trained on, in place of the survey's guess for the default keys."""
     report = examine(identified(dataset, options, SPLITS), options)
-    return dataclasses.replace(report, trainable=planned is not None, obstacles=[], error=refusal), planned
+    return dataclasses.replace(report, trainable=refusal is None, obstacles=[], error=refusal)
 
 
 def _describe(setup: Setup, run: RunFolder) -> PlannedRun:
