@@ -166,7 +166,8 @@ def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, D
     found = open_training_data(config.data, run.history())
     dataset = usable(with_extra_train(found, config.data, download=True), config.data, _USED_SPLITS, stored.data)
     if has_added_pictures(config, dataset, stored, run, trust):
-        return _run_from_model(asked, run, trust)
+        # The first starting model may be gone, and a relative path to it would then pass for a hub id.
+        return _run_from_model(asked.updated({"train.init_from": stored_config.train.init_from}), run, trust)
     data = describe_data(dataset)
     check_same_data(data, stored, run)
     schedule = checked_schedule(config, data["train"]["images"])
