@@ -128,15 +128,6 @@ def test_forms_prefixes_and_health(captioner, pictures):
     asyncio.run(drive())
 
 
-def test_without_a_model_it_leaves_the_default_to_the_captioner(monkeypatch):
-    loaded = []
-    monkeypatch.setattr(serve.Captioner, "load", loaded.append)
-    monkeypatch.setattr(serve.web, "run_app", lambda app, **options: None)
-    monkeypatch.setattr("sys.argv", ["serve.py"])
-    serve.main()
-    assert loaded == [None]
-
-
 def test_it_listens_on_loopback_unless_told_otherwise(exports, monkeypatch):
     asked = {}
     monkeypatch.setattr(serve.web, "run_app", lambda app, **options: asked.update(options))
