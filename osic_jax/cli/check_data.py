@@ -16,9 +16,8 @@ _MOST_FILES = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "path", nargs="?", metavar="PATH", help="a data set's folder or captions file, unless --config names one"
-    )
+    path = parser.add_argument("path", metavar="PATH", help="a data set's folder or captions file")
+    path.required = False  # A config may name the data.
     parser.add_argument("--config", help="also describe the run that this config would make")
     parser.add_argument("--workdir", metavar="DIR", help="that run's folder (default: runs/<config name>)")
     add_trust(parser)
