@@ -190,7 +190,7 @@ class _Slots:
         sizes = np.bincount(buckets, minlength=1 << bits)
         self.order = buckets.argsort()  # Which of the keys is in each slot.
         self._starts = (sizes.cumsum() - sizes).astype(np.int32)
-        self._window = np.arange(max(sizes.max(), 1))[:, None]
+        self._window = np.arange(sizes.max(initial=1))[:, None]
         self._keys = np.append(keys[self.order], np.full(len(self._window), -1))
 
     def _bucket(self, keys: Int[np.ndarray, "keys"]) -> Int[np.ndarray, "keys"]:
