@@ -1,16 +1,25 @@
-"""Writes docs/reference.md from the commands' own parsers and the table of config keys."""
+"""Writes docs/reference.md from the commands' own parsers, the bundled configs and the table of config keys."""
 
 import argparse
+import ast
 
 from osic_jax.cli import COMMANDS, config_keys
+from osic_jax.config.loading import bundled_folder, bundled_names
 
 _OPENING = """# Commands and config keys
 
-`make docs` writes this page from the code, and a test keeps the two alike.
+This page lists every command, every [bundled config](#bundled-configs) and every [config key](#config-keys).
+`make docs` writes it from the code, and a test checks that it is up to date.
 
-`python main.py` in a clone and `osic` once installed are the same program. Results go to stdout, and progress and
-warnings to stderr. A mistake in the input exits with 2; an unreadable image in `caption` or a failed run in `sweep`
-exits with 1 after the rest is done.
+`python main.py` in a clone is the same program as the installed `osic`. Results go to stdout. Progress and warnings go
+to stderr. A mistake in the input makes a command exit with 2. If `caption` meets an unreadable image, or a run of a
+`sweep` fails, the command finishes the rest of its work and then exits with 1.
+"""
+
+_ABOUT_CONFIGS = """## Bundled configs
+
+Give one of these names to `--config`. [training.md](training.md#choosing-a-config) says which ones most users need.
+The header of each file gives its command.
 """
 
 
@@ -21,6 +30,16 @@ def _row(action: argparse.Action) -> str:
     return "| `{}` | {} |".format(name.replace("|", r"\|"), meaning)
 
 
+def _configs_table() -> str:
+    rows = ["| Config | What it is |", "| --- | --- |"]
+    for name in bundled_names():
+        source = (bundled_folder() / f"{name}.py").read_text(encoding="utf-8")
+        docstring = ast.get_docstring(ast.parse(source)) or ""
+        summary = docstring.partition("\n")[0]
+        rows.append(f"| [`{name}`](../configs/{name}.py) | {summary} |")
+    return "\n".join([*rows, ""])
+
+
 def reference() -> str:
     parts = [_OPENING]
     for name, (module, summary) in COMMANDS.items():
@@ -29,6 +48,7 @@ def reference() -> str:
         parts.append(f"## {name}\n\n{summary[0].upper()}{summary[1:]}. {parser.epilog or ''}".strip() + "\n")
         if parser._actions:
             parts.append("\n".join(["| Argument | Meaning |", "| --- | --- |", *map(_row, parser._actions), ""]))
+    parts += [_ABOUT_CONFIGS, _configs_table()]
     return "\n".join([*parts, "## Config keys\n\nThe defaults are the paper's XE recipe.\n", config_keys.table(), ""])
 
 
