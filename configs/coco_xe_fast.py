@@ -1,4 +1,4 @@
-"""coco_xe for a card with bfloat16: large batches, 12 epochs on cached features, then 3 end to end.
+"""coco_xe for a GPU with bfloat16: large batches, 12 epochs on cached features, then 3 end to end.
 
     python main.py --config coco_xe_fast [--config.data.path=COCO_FOLDER]
 

@@ -1,4 +1,4 @@
-"""LoRA on SmolVLM, for a few hundred pictures. Its tower stays as it is, so each picture's features are cached.
+"""LoRA on SmolVLM, for a few hundred pictures. Its backbone is frozen, so each picture's features are cached.
 
     python main.py --config finetune_vlm --config.data.path=FOLDER [--config.model.decoder.prompt=TEXT]
 

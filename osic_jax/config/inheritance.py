@@ -29,6 +29,8 @@ def inherit(config: Config, source: Config, resuming: bool = False) -> Config:
             theirs[name] = ours[name]
     if not (resuming or source.model.decoder.lora_rank):  # LoRA starts at zero, so a model that has none may gain it.
         theirs["model.decoder.lora_rank"] = config.model.decoder.lora_rank
+    if resuming and "decode.sentences" not in config.explicit:  # The run may have taken it from its captions.
+        ours["decode.sentences"] = source.decode.sentences
     for name in {**ours, **theirs}:
         role = key_of(name).role
         if role is Role.TEXT and may_change_text and name in config.explicit:

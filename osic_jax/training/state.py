@@ -12,6 +12,7 @@ from osic_jax.model.parameters import Params
 from osic_jax.runs.migrations import LIVE_WEIGHTS
 from osic_jax.training.optimiser import Optimiser
 
+STARTING_WEIGHTS = "starting_weights"
 _FIRST_LOSS_SCALE = 2.0**15
 _STEPS_BEFORE_DOUBLING = 2000
 
@@ -47,6 +48,7 @@ class TrainState(NamedTuple):
     statistics: Params  # The model's state that no optimiser changes, such as a batch norm's.
     optimiser: optax.OptState
     average: Params  # The moving average of `params`. Empty without `train.average`.
+    start: Params  # `params` as the run began. Empty without `train.drift_penalty`.
     counters: Counters
     totals: dict[str, Float[Array, ""]]  # Sums since the last line of the log. They stay on the device till then.
 
@@ -57,7 +59,8 @@ class TrainState(NamedTuple):
     def stored_optimiser(self, optimiser: Optimiser) -> dict[str, Any]:
         """With `weights` and the counters, all that a resume needs."""
         live = {LIVE_WEIGHTS: optimiser.unpack(self.params)} if self.average else {}
-        return optimiser.moments_of(self.optimiser) | live
+        start = {STARTING_WEIGHTS: optimiser.unpack(self.start)} if self.start else {}
+        return optimiser.moments_of(self.optimiser) | live | start
 
 
 def totals_of(metrics: Sequence[str], stored: Mapping[str, float]) -> dict[str, Any]:

@@ -47,9 +47,11 @@ def train_step(
         gradients, (metrics, statistics) = jax.grad(scaled_loss, has_aux=True)(state.params, statistics, part)
         return optax.tree.add(sums, (gradients, metrics)), statistics
 
-    start = (optax.tree.zeros_like(state.params), dict.fromkeys(objective.metrics, jnp.float32(0))), state.statistics
-    sums, statistics = add_part(0, start) if parts == 1 else jax.lax.fori_loop(0, parts, add_part, start)
+    zeros = (optax.tree.zeros_like(state.params), dict.fromkeys(objective.metrics, jnp.float32(0))), state.statistics
+    sums, statistics = add_part(0, zeros) if parts == 1 else jax.lax.fori_loop(0, parts, add_part, zeros)
     gradients = optax.tree.scale(1 / loss_scale, sums[0])
+    if options.drift_penalty:  # L2-SP (Li et al., 2018).
+        gradients = optax.tree.add_scale(gradients, options.drift_penalty, optax.tree.sub(state.params, state.start))
     metrics = optax.tree.scale(1 / parts, sums[1]) | {"gradient_norm": global_norm(gradients), "updates": 1}
 
     chain = optimiser.chain(state.params, schedule.learning_rate(step), metrics["gradient_norm"])

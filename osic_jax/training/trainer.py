@@ -22,7 +22,7 @@ from osic_jax.training.memory import Plan, Sizes, choose_plan, decoder_bytes, en
 from osic_jax.training.objectives import OBJECTIVES
 from osic_jax.training.optimiser import Optimiser
 from osic_jax.training.schedule import Schedule
-from osic_jax.training.state import Counters, TrainState, totals_of
+from osic_jax.training.state import STARTING_WEIGHTS, Counters, TrainState, totals_of
 from osic_jax.training.step import train_step
 
 
@@ -113,11 +113,13 @@ class Trainer:
         """On the host."""
         weights = {path: stored.params[path] for path in self.trained}
         live = self.optimiser.pack(weights | stored.optimiser.get(LIVE_WEIGHTS, {}))
+        start = self.optimiser.pack(weights | stored.optimiser.get(STARTING_WEIGHTS, {}))
         return TrainState(
             params=live,
             statistics={path: stored.params[path] for path in self._statistics},
             optimiser=self.optimiser.state_from(live, stored.optimiser),
             average=self.optimiser.pack(weights) if self.config.train.average else {},
+            start=start if self.config.train.drift_penalty else {},
             counters=Counters.of(stored.info.get("counters", {})),
             totals=totals_of(self.objective.metrics, stored.info.get("totals", {})),
         )

@@ -33,7 +33,8 @@ class Steps:
         self.optimiser = Optimiser(config.train, params)
         params = self.optimiser.pack(params)
         moments, average = self.optimiser.state_from(params, {}), params if config.train.average else {}
-        self.state = TrainState(params, {}, moments, average, Counters.of({}), totals_of(["loss"], {}))
+        start = params if config.train.drift_penalty else {}
+        self.state = TrainState(params, {}, moments, average, start, Counters.of({}), totals_of(["loss"], {}))
         step = functools.partial(
             train_step,
             blueprint=SimpleNamespace(bind=lambda params: nnx.Dict(params=nnx.data(params))),
@@ -67,6 +68,14 @@ def test_the_update_is_clipped_adamw_with_the_backbones_own_rate():
             mean, square = 0.9 * mean + 0.1 * clipped, 0.999 * square + 0.001 * clipped**2
             value -= rate * (mean / (1 - 0.9**count) / (np.sqrt(square / (1 - 0.999**count)) + 1e-8) + decay * value)
         np.testing.assert_allclose(state.params[path], value, rtol=0, atol=3e-7)
+
+
+def test_the_drift_penalty_holds_each_weight_where_its_pull_equals_the_gradient():
+    start = {"a.kernel": np.float32([1, -2, 3])}
+    gradient = {"a.kernel": np.float32([0.4, -0.1, 1e-4])}
+    steps = Steps(start, drift_penalty=2.0, learning_rate=0.01, clip_norm=0, epochs=100, decay_after=(40,))
+    *_, state = (steps(gradient) for _ in range(400))
+    np.testing.assert_allclose(state.params["a.kernel"], start["a.kernel"] - gradient["a.kernel"] / 2, atol=2e-3)
 
 
 def test_muon_moves_the_heads_matrices_along_their_orthogonalised_momentum():

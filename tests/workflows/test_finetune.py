@@ -9,12 +9,14 @@ import pytest
 from tiny import TINY_SCST, lines_of
 
 from osic_jax import Captioner, OsicError, evaluate, train
+from osic_jax.config import load_config, resolve
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.trained import open_model
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END
 from osic_jax.training.new_words import carry_over, same_tokens
+from osic_jax.workflows.train.setup import plan
 
 GERMAN = ["Ein großes Bild (bunt) für 5 €.", "Ein großes Bild, Nummer 2.", "Zwei Formen, grün."]
 
@@ -42,6 +44,15 @@ def tuned(german, tmp_path_factory):
 def test_it_speaks_the_new_language_in_sentences(german, tuned):
     caption = Captioner.load(tuned)(german["data.path"] / "0.png")
     assert caption in GERMAN
+
+
+def test_captions_are_sentences_if_most_of_the_users_are(german, tiny, xe_run, tuned, tmp_path):
+    assert RunFolder(tuned).config().decode.sentences
+    for overrides in (german | {"data.path": tiny["data.path"]}, german | {"decode.sentences": False}):
+        setup, _ = plan(resolve(load_config("finetune"), overrides), RunFolder(tmp_path), False)
+        assert not setup.recipe.config.decode.sentences
+    resumed, _ = plan(resolve(load_config("finetune"), german), RunFolder(tuned), False)
+    assert resumed.recipe.config.decode.sentences
 
 
 def test_it_stops_when_validation_stops_improving_and_stays_stopped(german, tuned, capsys):

@@ -35,7 +35,7 @@ from osic_jax.training.schedule import Schedule
 from osic_jax.workflows.train.added_pictures import clear_for_new_round, has_added_pictures, starting_model
 from osic_jax.workflows.train.checks import checked_layout, checked_schedule, refuse_rise_of_rate, warn_if_unfinished
 from osic_jax.workflows.train.data import check_held_out, check_same_data, inherited_record, open_training_data
-from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refuse_other_tokenizer
+from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refuse_other_tokenizer, with_sentences_like
 
 _USED_SPLITS = ("train", "val")
 
@@ -135,6 +135,7 @@ def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup
     tokenizer = source.recipe.tokenizer
     if learns_tokens:
         tokenizer = learn_tokenizer(config.data, _training_captions(dataset), blank, tokenizer)
+        config = with_sentences_like(_training_captions(dataset), config)
     record = inherited | TrainedOn.of(dataset.splits["train"])
     recipe = dataclasses.replace(source.recipe, config=config, tokenizer=tokenizer, data=data, trained_on=record)
     params: dict[str, Any] = source.params

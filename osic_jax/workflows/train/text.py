@@ -1,4 +1,4 @@
-"""Which tokenizer a run gets: a new one, the user's, or the starting model's, grown for the new captions."""
+"""How a run writes: with a new tokenizer, the user's or the starting model's, and in sentences or not."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from osic_jax.backbones.hub import HubError, fetch, is_hub_id
 from osic_jax.config import Config, DataOptions
 from osic_jax.console import say, warn
 from osic_jax.errors import OsicError
-from osic_jax.text.sentences import reattach
+from osic_jax.text.sentences import as_sentence, reattach
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import Tokenizer
 from osic_jax.text.words import Vocabulary
@@ -55,3 +55,11 @@ def learn_tokenizer(
         if lost := [(text, back) for text in tried if (back := tokenizer.decode(tokenizer.encode(text))) != text]:
             warn(f"data.tokenizer changes {len(lost) / len(tried):.0%} of captions: {lost[0][0]!r} to {lost[0][1]!r}.")
     return tokenizer
+
+
+def with_sentences_like(captions: Sequence[str], config: Config) -> Config:
+    """Sets `decode.sentences` if most of the captions are sentences. A few hundred can't teach a model the stop."""
+    if "decode.sentences" in config.explicit:
+        return config
+    sentences = sum(text == as_sentence(text) for text in map(reattach, captions))
+    return config.updated({"decode.sentences": sentences > len(captions) / 2})
