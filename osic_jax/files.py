@@ -23,9 +23,14 @@ def refuse_url(place: str | os.PathLike[str], option: str) -> None:
         )
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """As a shell does. `Path.expanduser` raises for `~runs/a`, where no user has that name."""
+    return Path(os.path.expanduser(path))
+
+
 def cache_dir() -> Path:
     refuse_url(os.environ.get("OSIC_CACHE_DIR", ""), "OSIC_CACHE_DIR")
-    return Path(os.environ.get("OSIC_CACHE_DIR") or platformdirs.user_cache_dir("osic-jax")).expanduser()
+    return expand_home(os.environ.get("OSIC_CACHE_DIR") or platformdirs.user_cache_dir("osic-jax"))
 
 
 def partial_beside(path: Path) -> Path:

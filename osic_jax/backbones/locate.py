@@ -10,6 +10,7 @@ from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_cached, i
 from osic_jax.backbones.settings import PREPROCESSOR_FILES, read_settings
 from osic_jax.console import warn
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
@@ -59,7 +60,7 @@ def locate_pretrained(name: str, revision: str | None = None, option: str = FOLD
 
 
 def _folder(name: str) -> Path | None:
-    folder = Path(os.path.expanduser(name))
+    folder = expand_home(name)
     if not (name and os.path.isdir(folder)):
         return None
     _require_files(name, folder, [_CONFIG, _SHARD_INDEX if (folder / _SHARD_INDEX).is_file() else _WEIGHTS])

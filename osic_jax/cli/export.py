@@ -5,6 +5,7 @@ from pathlib import Path
 
 from osic_jax.cli.options import add_decoding, add_model, opened_as_one
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         for name in filter(has_language_model, args.model if isinstance(args.model, list) else [args.model]):
             raise OsicError(f"{name} decodes with a language model, which --format onnx can't hold. Use --format osic.")
         write = onnx_writer()
-    check_destination(out := args.out.expanduser())
+    check_destination(out := expand_home(args.out))
     model = opened_as_one(args)
     dtype = "float16" if args.float16 else "float32"
     card = model_card(model, out, args.format, dtype)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from osic_jax.cli.options import add_trust
 from osic_jax.cli.process import prepare_for_jax
+from osic_jax.files import expand_home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,5 +18,5 @@ def run(args: argparse.Namespace) -> int:
     prepare_for_jax()
     from osic_jax.workflows.report import write_report
 
-    print(write_report(args.workdir.expanduser(), args.overrides, trust=args.trust_code).absolute())
+    print(write_report(expand_home(args.workdir), args.overrides, trust=args.trust_code).absolute())
     return 0

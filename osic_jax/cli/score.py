@@ -8,6 +8,7 @@ from typing import Any
 
 from osic_jax.cli.options import add_metrics, add_tokenizer, extra_metrics
 from osic_jax.data.records import SPLITS
+from osic_jax.files import expand_home
 from osic_jax.metrics import SCORES, own_scores
 
 _DETAILS = {
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = data_options(args.references, args.overrides)
     metrics = extra_metrics(args)
-    scores = score_results(args.results.expanduser(), options, args.split, args.subset, metrics, args.tokenizer)
+    scores = score_results(expand_home(args.results), options, args.split, args.subset, metrics, args.tokenizer)
     print_scores(scores, args.json)
     return 0
 

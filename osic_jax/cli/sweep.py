@@ -8,6 +8,7 @@ from osic_jax.cli.options import add_metrics, add_trust, extra_metrics
 from osic_jax.cli.process import prepare_for_jax
 from osic_jax.cli.table import print_table
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 
 def _seeds(text: str) -> list[int]:
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.report import write_report
     from osic_jax.workflows.sweep import plan, results, runner, tables
 
-    config, workdir = load_config(args.config), args.workdir.expanduser()
+    config, workdir = load_config(args.config), expand_home(args.workdir)
     planned, jobs = plan.plan_sweep(args.sweep, config, args.overrides, args.seeds, args.split)
     metrics = extra_metrics(args)
     trust = args.trust_code or {name for job in jobs.values() for name in resolve(config, job).code()}

@@ -12,6 +12,7 @@ from osic_jax.config.components import blaming
 from osic_jax.config.typed import Config
 from osic_jax.config.values import KEYS, OPTIONS, changed, defaults, flatten, nest, parse
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -27,7 +28,7 @@ def bundled_names() -> list[str]:
 
 
 def _find(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = expand_home(name)
     if path.suffix == ".py" and path.is_file():
         return path
     stem = path.name.removesuffix(".py")

@@ -12,6 +12,7 @@ from osic_jax.config.keys import Role
 from osic_jax.config.sections import DataOptions, Sections
 from osic_jax.config.values import KEYS, OPTIONS, Values, changed, flatten, key_of, nest, parse
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 _PATHS = ("data.path", "data.images", "data.tokenizer", "model.backbone.name", "model.decoder.name", "train.init_from")
 _NAMED_DATA = ("tfds:", "demo:")
@@ -48,9 +49,9 @@ def _filled(section: Any, tree: Mapping[str, Any]) -> Any:
 
 
 def _absolute_in_list(path: str) -> str:
-    if not os.path.exists(os.path.expanduser(path)):
+    if not os.path.exists(expand_home(path)):
         return path
-    absolute = os.path.abspath(os.path.expanduser(path))
+    absolute = os.path.abspath(expand_home(path))
     if "," in absolute:
         raise OsicError(
             f"data.extra_train has commas between its paths, so it can't name {absolute}. Give a link to it."
@@ -122,7 +123,7 @@ class Config(Sections):
 
     def with_absolute_paths(self) -> Self:
         """So that a stored config means the same from any directory. Hub ids and `tfds:` names stay as they are."""
-        paths = {name: Path(value).expanduser() for name, value in self.values.items() if name in _PATHS and value}
+        paths = {name: expand_home(value) for name, value in self.values.items() if name in _PATHS and value}
         if self.data.tokenizer in ("words", "subwords"):
             del paths["data.tokenizer"]
         if not self.model.decoder.is_pretrained:

@@ -9,6 +9,7 @@ import numpy as np
 
 from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.metrics.paired import Tally
 
 Phrase = tuple[str, ...]
@@ -126,6 +127,6 @@ class Chair:
 
 def _read_text(file: Path, option: str) -> str:
     try:
-        return file.expanduser().read_text("utf-8-sig")
+        return expand_home(file).read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise OsicError(f"Cannot read {option} {file} as UTF-8 text: {error}") from error

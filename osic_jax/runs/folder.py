@@ -11,6 +11,7 @@ from osic_jax.config import Config
 from osic_jax.data.sources.draw import History
 from osic_jax.data.sources.stored_split import StoredSplit
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.locks import locked
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.documents import (
@@ -30,7 +31,7 @@ from osic_jax.runs.trained_on import TrainedOn
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expand_home(path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def __str__(self) -> str:

@@ -10,6 +10,7 @@ from osic_jax.console import warn
 from osic_jax.data.records import Dataset, Record
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.metrics import SCORES, own_scores
 from osic_jax.metrics.extra import ExtraMetrics
 from osic_jax.metrics.paired import paired_difference
@@ -32,7 +33,7 @@ _FEW_IMAGES = 50
 
 
 def is_results_file(name: str) -> bool:
-    path = Path(name).expanduser()
+    path = expand_home(name)
     return not os.path.isdir(path) and (os.path.exists(path) or path.suffix.lower() in (".json", ".jsonl"))
 
 
@@ -53,7 +54,7 @@ def compare(
     trained on are left out.
     """
     metrics = metrics or ExtraMetrics()
-    files = {name: read_results(Path(name).expanduser()) for name in names if is_results_file(name)}
+    files = {name: read_results(expand_home(name)) for name in names if is_results_file(name)}
     models = {name: _open(name, checkpoint, overrides, trust_code) for name in names if name not in files}
     first_run = next((model for model in models.values() if model.run), None)
     if first_run:

@@ -11,7 +11,7 @@ from osic_jax.data.sources.coco_images import read_images_to_caption
 from osic_jax.data.sources.folders import walk
 from osic_jax.data.sources.image_checks import check_images
 from osic_jax.errors import OsicError
-from osic_jax.files import fresh_partial_beside
+from osic_jax.files import expand_home, fresh_partial_beside
 
 _SIZES = {"val2014": 40_504, "test2014": 40_775}
 _LISTS = {"val2014": "captions_val2014.json", "test2014": "image_info_test2014.json"}
@@ -21,7 +21,7 @@ _SHOWN = 5
 
 def write_submission(data: Path, out: Path, caption_images: Callable[[Sequence[Record]], list[str]]) -> None:
     """Captions the images under `data`, one call a split. Everything that can fail is checked first."""
-    data, out = data.expanduser(), out.expanduser()
+    data, out = expand_home(data), expand_home(out)
     if not data.is_dir():
         raise OsicError(f"{data} is not a folder. Pass the one that holds val2014 and test2014.")
     if out.is_dir() or out.suffix.lower() != ".zip":

@@ -59,6 +59,12 @@ from osic_jax.cli.reference import reference
         ("sweep deep.json --config demo_xe --workdir runs/s", "deep.json is not a sweep"),
         ("sweep table4 --config demo_xe --workdir runs/s --metrics nowhere:f", "metric nowhere:f can't be imported"),
         ("check-data x --config.seed=1", "only data.* keys"),
+        ("--config ~configs/mine.py", "no config ~configs/mine.py"),
+        ("--config cpu_xe --config.data.path=~photos/cats", "~photos/cats does not exist"),
+        ("score ~results/a.json --references x", "Cannot read ~results/a.json"),
+        ("compare ~results/a.json b.json", "Cannot read ~results/a.json"),
+        ("report --workdir ~runs/a", "~runs/a is not a run's folder"),
+        ("sweep ~sweeps/a.json --config demo_xe --workdir ~runs/s", "no sweep ~sweeps/a.json"),
     ],
 )
 def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, tmp_path, monkeypatch, capsys):

@@ -1,7 +1,6 @@
 """COCO's images without their captions, as its test server wants them captioned."""
 
 import os
-from pathlib import Path
 
 from osic_jax.data.images import find_images
 from osic_jax.data.records import ImageFile, Record
@@ -9,11 +8,12 @@ from osic_jax.data.sources.listing import Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import coco
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 
 def read_images_to_caption(path: str | os.PathLike) -> list[Record]:
     """COCO's images with their integer ids, from a file that lists them or from a folder of them."""
-    source = Path(path).expanduser()
+    source = expand_home(path)
     if not source.exists():
         raise OsicError(f"{source} does not exist.")
     found: list[tuple[int | str | None, str]]

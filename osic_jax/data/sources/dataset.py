@@ -24,6 +24,7 @@ from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
 from osic_jax.data.sources.split_lists import split_by_lists
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 FORMATS = ("auto", *READERS)
 _FIRST = 10
@@ -165,7 +166,7 @@ def _read(options: DataOptions, download: bool) -> _Contents:
             chosen = [rival for rival in others if rival.has_images()]
     chosen = chosen or likeliest
     if len(chosen) > 1:
-        root = Path(options.path).expanduser()
+        root = expand_home(options.path)
         names = ", ".join(os.path.relpath(rival.files[0], root) for rival in chosen[:8])
         raise explain.rivals_found(f"Any of these could hold the captions: {names}.", root, options)
     contents = chosen[0]

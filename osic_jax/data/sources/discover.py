@@ -15,6 +15,7 @@ from osic_jax.data.sources.readers import READERS, lines, sidecar, tfds, workboo
 from osic_jax.data.sources.readers.jsonfile import is_json
 from osic_jax.data.sources.readers.textfile import PEEK_BYTES, Fit, peek, read_bytes
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".jsonlines", ".ndjson")
 _TEXT_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".tab", ".psv", ".txt", ".token", ".caption")
@@ -64,7 +65,7 @@ class _Candidate:
 def existing_path(text: str, key: str) -> Path:
     if not text:
         raise OsicError(f"No data set was given. Pass its folder or captions file with --config.data.{key}=PATH.")
-    path = Path(os.path.expanduser(text))
+    path = expand_home(text)
     try:
         path.stat()
     except (OSError, ValueError) as error:

@@ -15,6 +15,7 @@ from osic_jax.config.loading import bundled_folder, call_in_file
 from osic_jax.config.sections import DDROptions
 from osic_jax.data.sources.readers.textfile import read_text
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document
 
 _EXAMPLE = '{"baseline": {}, "deep": {"model.ddr.layers": 3}}'
@@ -58,7 +59,7 @@ def is_sweep(folder: Path) -> bool:
 
 def _find(name: str) -> Path:
     bundled = {path.stem: path for path in sorted((bundled_folder() / "sweeps").glob("*.py"))}
-    path = Path(name).expanduser()
+    path = expand_home(name)
     if path.is_file():
         return path
     if str(path.parent) in (".", "configs/sweeps") and path.name.removesuffix(".py") in bundled:

@@ -17,6 +17,7 @@ from osic_jax.console import progress, say
 from osic_jax.data.records import Example, ImageFile
 from osic_jax.data.sources.remembered import remembered
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.locks import locked
 
 PREFIX = "tfds:"
@@ -56,7 +57,7 @@ def resolve(spec: str, download: bool) -> Path:
     name, _, given = spec.removeprefix(PREFIX).partition(":")
     if name != _NAME:
         raise OsicError(f"{spec}: the one set read from tensorflow-datasets is {PREFIX}{_NAME}[:DATA_DIR].")
-    data_dir = Path(given or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    data_dir = expand_home(given or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     if not find_prepared(data_dir):
         if not download:
             raise OsicError(
