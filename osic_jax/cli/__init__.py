@@ -22,6 +22,7 @@ from osic_jax.cli import (
     train,
 )
 from osic_jax.errors import OsicError
+from osic_jax.escapes import printable
 from osic_jax.files import refuse_url
 
 # Each module has `add_arguments(parser)` and `run(args)`.
@@ -43,7 +44,7 @@ _PLACES = ("model", "workdir", "config", "out", "data", "references", "backbone"
 _WRITTEN = ("--workdir", "--out")
 
 
-class _Once(argparse._StoreAction):
+class _Once(argparse.Action):
     """Two values for a flag that names a model, a folder or a file are a mistake. Of other flags the last counts."""
 
     def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
@@ -52,7 +53,7 @@ class _Once(argparse._StoreAction):
             parser.error(f"{flag} takes one value, and was given {before} and then {value}")
         if flag in _WRITTEN:
             refuse_url(value, flag)
-        super().__call__(parser, args, value, flag)
+        setattr(args, self.dest, value)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,12 +96,6 @@ def _take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]
     return rest, overrides
 
 
-def _parsed(overrides: dict[str, str]) -> dict[str, object]:
-    from osic_jax.config import parse
-
-    return parse(overrides, from_text=True)
-
-
 def _run(arguments: Sequence[str]) -> int:
     rest, overrides = _take_overrides(arguments or ["--help"])
     if not rest or (rest[0].startswith("-") and rest[0] not in ("-h", "--help")):
@@ -109,7 +104,11 @@ def _run(arguments: Sequence[str]) -> int:
         close = difflib.get_close_matches(rest[0], COMMANDS, n=1) or COMMANDS
         raise OsicError(f"There is no command {rest[0]}. Did you mean {' or '.join(close)}?")
     args = _parser().parse_args(rest)
-    args.overrides = overrides and _parsed(overrides)
+    args.overrides = {}
+    if overrides:
+        from osic_jax.config import parse
+
+        args.overrides = parse(overrides, from_text=True)
     return args.run(args)
 
 
@@ -122,8 +121,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OsicError, OSError) as error:
-        from osic_jax.console import printable
-
         print(printable(f"error: {error}", keep="\n"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:

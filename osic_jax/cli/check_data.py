@@ -6,7 +6,9 @@ import json
 from typing import TYPE_CHECKING
 
 from osic_jax.cli.options import add_trust
+from osic_jax.cli.process import prepare_for_jax
 from osic_jax.errors import OsicError
+from osic_jax.escapes import printable
 
 if TYPE_CHECKING:
     from osic_jax.data.sources.survey import Report
@@ -37,8 +39,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _with_config(args: argparse.Namespace) -> tuple["Report", "PlannedRun | None"]:
-    from osic_jax.cli.process import prepare_for_jax
-
     if args.path and args.overrides.get("data.path", args.path) != args.path:
         raise OsicError("PATH and --config.data.path name different data. Give one of them.")
     prepare_for_jax()
@@ -81,13 +81,13 @@ def _run_lines(run: "PlannedRun") -> list[str]:
 
 
 def _print(report: "Report", planned: "PlannedRun | None") -> None:
-    from osic_jax.console import printable
-
     lines = [f"Format: {report.format}", *(f"  {file}" for file in report.files[:_MOST_FILES])]
     if len(report.files) > _MOST_FILES:
         lines.append(f"  and {len(report.files) - _MOST_FILES:,} more")
-    lines += [f"Encoding: {report.encoding}"] if report.encoding else []
-    lines += [f"Images: {report.image_folder}"] if report.image_folder else []
+    if report.encoding:
+        lines.append(f"Encoding: {report.encoding}")
+    if report.image_folder:
+        lines.append(f"Images: {report.image_folder}")
     lines += ["", "The first images, as read:"]
     for example in report.examples[:3]:
         lines.append(f"  {example['image']}")

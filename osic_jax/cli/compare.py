@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from osic_jax.cli.options import MODEL, add_decoding, add_metrics, add_tokenizer, decoding_overrides, extra_metrics
-from osic_jax.cli.score import format_score
-from osic_jax.cli.table import print_table
+from osic_jax.cli.printing import format_score, print_table
+from osic_jax.cli.process import prepare_for_jax
 from osic_jax.data.records import SPLITS
 from osic_jax.errors import OsicError
 from osic_jax.metrics import SCORES, format_p, own_scores
@@ -38,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from osic_jax.cli.process import prepare_for_jax
     from osic_jax.workflows.compare import compare, is_results_file
     from osic_jax.workflows.latex import tabular
 

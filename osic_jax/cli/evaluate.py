@@ -3,8 +3,8 @@
 import argparse
 
 from osic_jax.cli.options import ENSEMBLE, add_decoding, add_metrics, add_model, decoding_overrides, extra_metrics
+from osic_jax.cli.printing import print_scores
 from osic_jax.cli.process import prepare_for_jax
-from osic_jax.cli.score import print_scores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from osic_jax.cli.options import add_decoding, add_model, opened_as_one
+from osic_jax.cli.options import add_decoding, add_model, opened
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 
@@ -21,19 +21,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from osic_jax.runs.average import average
     from osic_jax.runs.export import check_destination, write_export
+    from osic_jax.runs.recovery import with_recovered_record
+    from osic_jax.runs.trained import has_language_model
     from osic_jax.workflows.model_card import model_card
+    from osic_jax.workflows.onnx import onnx_writer
 
-    write = write_export
-    if args.format == "onnx":
-        from osic_jax.runs.trained import has_language_model
-        from osic_jax.workflows.onnx import onnx_writer
-
-        for name in filter(has_language_model, args.model if isinstance(args.model, list) else [args.model]):
-            raise OsicError(f"{name} decodes with a language model, which --format onnx can't hold. Use --format osic.")
-        write = onnx_writer()
-    check_destination(out := expand_home(args.out))
-    model = opened_as_one(args)
+    names = args.model if isinstance(args.model, list) else [args.model]
+    if args.format == "onnx" and (name := next(filter(has_language_model, names), None)):
+        raise OsicError(f"{name} decodes with a language model, which --format onnx can't hold. Use --format osic.")
+    write = onnx_writer() if args.format == "onnx" else write_export
+    out = expand_home(args.out)
+    check_destination(out)
+    if len(names) > 1 and not args.average:
+        raise OsicError(
+            "An export holds one model, and --model was given several. Add --average to average their weights, or "
+            "export each and give `caption` all the exports, as an ensemble."
+        )
+    if args.average and len(names) < 2:
+        raise OsicError("--average needs --model two or more times.")
+    models = [with_recovered_record(model) for model in opened(args, {})]
+    model = average(models) if args.average else models[0]
     dtype = "float16" if args.float16 else "float32"
     card = model_card(model, out, args.format, dtype)
     write(out, model.recipe, model.params, model.step, dtype)

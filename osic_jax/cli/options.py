@@ -18,11 +18,10 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="import the components that a stored model names")
 
 
-def add_model(parser: argparse.ArgumentParser, several: str = "") -> None:
-    """`several` says what repeating the flag means. Without it, that is refused."""
+def add_model(parser: argparse.ArgumentParser, several: str) -> None:
+    """`several` says what repeating the flag means."""
     either = parser.add_mutually_exclusive_group(required=True)
-    repeats: dict[str, Any] = {"action": "append", "help": f"{MODEL}; {several}"} if several else {"help": MODEL}
-    either.add_argument("--model", metavar="MODEL", **repeats)
+    either.add_argument("--model", action="append", metavar="MODEL", help=f"{MODEL}; {several}")
     either.add_argument("--workdir", dest="model", type=Path, metavar="DIR", help="a run's folder, in place of --model")
 
 
@@ -57,23 +56,6 @@ def opened(args: argparse.Namespace, overrides: dict[str, Any]) -> list["Trained
     from osic_jax.runs.members import open_members
 
     return open_members(args.model, args.checkpoint, overrides | decoding_overrides(args), trust=args.trust_code)
-
-
-def opened_as_one(args: argparse.Namespace) -> "TrainedModel":
-    """For a command that has `--average`."""
-    from osic_jax.runs.average import average
-    from osic_jax.runs.recovery import with_recovered_record
-
-    several = isinstance(args.model, list) and len(args.model) > 1
-    if several and not args.average:
-        raise OsicError(
-            "An export holds one model, and --model was given several. Add --average to average their weights, or "
-            "export each and give `caption` all the exports, as an ensemble."
-        )
-    if args.average and not several:
-        raise OsicError("--average needs --model two or more times.")
-    models = [with_recovered_record(model) for model in opened(args, {})]
-    return average(models) if several else models[0]
 
 
 def add_decoding(parser: argparse.ArgumentParser) -> None:

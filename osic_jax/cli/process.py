@@ -55,7 +55,8 @@ def _expect_damaged_programs() -> None:
 
     def show_or_clear(message: Warning | str, *details: Any) -> None:
         if not str(message).startswith("Error reading persistent compilation cache entry"):
-            return show(message, *details)
+            show(message, *details)
+            return
         for entry in (cache_dir() / "compiled").glob("*-cache"):
             with contextlib.suppress(OSError):
                 entry.unlink()

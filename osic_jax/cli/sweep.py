@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 from osic_jax.cli.options import add_metrics, add_trust, extra_metrics
+from osic_jax.cli.printing import print_table
 from osic_jax.cli.process import prepare_for_jax
-from osic_jax.cli.table import print_table
 from osic_jax.errors import OsicError
+from osic_jax.escapes import printable
 from osic_jax.files import expand_home
 
 
@@ -35,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     prepare_for_jax()
     from osic_jax.config import load_config, resolve
-    from osic_jax.console import printable, say
+    from osic_jax.console import say
     from osic_jax.workflows.report import write_report
     from osic_jax.workflows.sweep import plan, results, runner, tables
 
@@ -56,10 +57,10 @@ def run(args: argparse.Namespace) -> int:
             raise OsicError(f"--index must be from 0 to {len(jobs) - 1}. --list shows the runs.")
         jobs = dict([list(jobs.items())[args.index]])
     ours = ("config.json", "report.html", "table.csv", "table.md", "table.tex")
-    if not plan.is_sweep(workdir) and (taken := [name for name in ours if (workdir / name).exists()]):
-        raise OsicError(f"{workdir} is not a sweep's folder, but has {taken[0]}. Choose another --workdir.")
     if plan.is_sweep(workdir):
         plan.Plan.read(workdir)  # Refuses a newer format.
+    elif taken := [name for name in ours if (workdir / name).exists()]:
+        raise OsicError(f"{workdir} is not a sweep's folder, but has {taken[0]}. Choose another --workdir.")
     planned.write(workdir)
 
     failures = runner.run_jobs(config, workdir, jobs, args.split, metrics, args.trust_code)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from osic_jax.console import printable
+from osic_jax.escapes import printable
 
 _ESCAPES = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}
