@@ -1,12 +1,14 @@
 """Where caches live, and writes that a crash cannot leave half done."""
 
+import contextlib
 import glob
 import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import platformdirs
 
@@ -33,14 +35,14 @@ def cache_dir() -> Path:
     return expand_home(os.environ.get("OSIC_CACHE_DIR") or platformdirs.user_cache_dir("osic-jax"))
 
 
-def partial_beside(path: Path) -> Path:
+def _partial_beside(path: Path) -> Path:
     """A hidden name of this process's own, to write to before renaming."""
     name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[:50]  # A name has 255 bytes at most.
     return path.with_name(f".{name}.{os.getpid()}.partial")
 
 
 def fresh_partial_beside(path: Path) -> Path:
-    """As `partial_beside`, for a large output. It first removes what killed processes left of that output."""
+    """A name to write a large output to. It first removes what killed processes left of that output."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         owner = partial.name.removeprefix(f".{path.name}.").removesuffix(".partial")
         if not owner.isdecimal() or _is_another_live_process(int(owner)):
@@ -49,7 +51,7 @@ def fresh_partial_beside(path: Path) -> Path:
             shutil.rmtree(partial, ignore_errors=True)
         else:
             partial.unlink(missing_ok=True)
-    return partial_beside(path)
+    return _partial_beside(path)
 
 
 def _is_another_live_process(pid: int) -> bool:
@@ -61,19 +63,19 @@ def _is_another_live_process(pid: int) -> bool:
         os.kill(pid, 0)
     except (ProcessLookupError, OverflowError):
         return False
-    except PermissionError:
-        return True
+    except PermissionError:  # It is another user's.
+        pass
     return True
 
 
-def write_text(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def _replacing(path: Path, partial: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
     """Replaces `path` in one step: a reader sees the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_beside(path)
     try:
         partial.unlink(missing_ok=True)  # It may be a link that someone left for us.
-        with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with partial.open(mode, **options) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -81,5 +83,31 @@ def write_text(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    with _replacing(path, _partial_beside(path), "x", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)
+
+
+def write_large(path: Path, data: bytes) -> None:
+    with _replacing(path, fresh_partial_beside(path), "xb") as file:
+        file.write(data)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+@contextlib.contextmanager
+def building_folder(out: Path, marker: str) -> Iterator[Path]:
+    """Yields a folder to fill. If that succeeds its files move to `out`, and `marker` last, so it marks a whole one."""
+    out = out.resolve()
+    # On the destination's disk, with none of its parents made until then.
+    partial = fresh_partial_beside(next(parent for parent in out.parents if parent.exists()) / out.name)
+    partial.mkdir()
+    try:
+        yield partial
+        out.mkdir(parents=True, exist_ok=True)
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == marker):
+            path.replace(out / path.name)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

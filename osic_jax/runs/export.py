@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import hashlib
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from osic_jax.backbones.hub import is_hub_id
 from osic_jax.backbones.locate import PretrainedFiles
 from osic_jax.console import say
 from osic_jax.errors import OsicError
-from osic_jax.files import fresh_partial_beside
+from osic_jax.files import building_folder
 from osic_jax.model.paths import BACKBONE, as_backbone
 from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
@@ -101,18 +100,11 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
     sources = {"backbone": backbone} | ({"language_model": language_model} if language_model else {})
     on_the_hub = in_backbone | in_language_model
     tensors = stored_as(dtype, recipe, {path: x for path, x in params.items() if path not in on_the_hub})
-    out = out.resolve()
-    partial = fresh_partial_beside(out)
-    try:
+    with building_folder(out, marker="export.json") as partial:
         write_recipe(partial, dataclasses.replace(recipe, config=recipe.config.without_paths()))
         (partial / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))
         digest = _sha256(partial / "model.safetensors")
         write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, **sources})
-        out.mkdir(exist_ok=True)
-        for file in sorted(partial.iterdir(), key=lambda file: file.name == "export.json"):  # It marks a whole export.
-            file.replace(out / file.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _checked_files(source: Source, name: str) -> PretrainedFiles:

@@ -1,6 +1,5 @@
 """The weights that training leaves as they are. A run stores them once, and its checkpoints name them by digest."""
 
-import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,7 +9,7 @@ import safetensors.numpy
 
 from osic_jax.data.feature_cache import weights_digest
 from osic_jax.errors import OsicError
-from osic_jax.files import fresh_partial_beside
+from osic_jax.files import write_large
 
 
 def digest_of(weights: Mapping[str, np.ndarray]) -> str:
@@ -24,16 +23,7 @@ def frozen_file(folder: Path, digest: str) -> Path:
 
 
 def write_frozen(file: Path, weights: Mapping[str, np.ndarray]) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = fresh_partial_beside(file)
-    try:
-        with partial.open("xb") as out:
-            out.write(safetensors.numpy.save({path: np.asarray(x, order="C") for path, x in weights.items()}))
-            out.flush()
-            os.fsync(out.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_large(file, safetensors.numpy.save({path: np.asarray(x, order="C") for path, x in weights.items()}))
 
 
 def read_frozen(file: Path) -> dict[str, np.ndarray]:

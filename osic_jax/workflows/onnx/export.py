@@ -1,6 +1,5 @@
 """Writes the folder: the search as one ONNX model, its settings and tokenizer, and the code that runs it."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 import onnx
 
 from osic_jax.errors import OsicError
-from osic_jax.files import fresh_partial_beside, write_json
+from osic_jax.files import building_folder, write_json
 from osic_jax.inference.search import SearchOptions, make_search
 from osic_jax.runs.documents import write_trained_on
 from osic_jax.runs.export import stored_as
@@ -65,14 +64,6 @@ def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step:
 
 def write_onnx(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
     """`dtype` is how the weights are stored. The model computes in float32."""
-    weights, out = stored_as(dtype, recipe, params), out.resolve()
-    # On the destination's disk, with none of its parents made until the export has passed.
-    partial = fresh_partial_beside(next(parent for parent in out.parents if parent.exists()) / out.name)
-    partial.mkdir()
-    try:
+    weights = stored_as(dtype, recipe, params)
+    with building_folder(out, marker="onnx.json") as partial:
         _fill(partial, recipe, weights, step, dtype)
-        out.mkdir(parents=True, exist_ok=True)
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == "onnx.json"):  # It marks a whole export.
-            path.replace(out / path.name)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
