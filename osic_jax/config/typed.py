@@ -15,7 +15,7 @@ from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 
 _PATHS = ("data.path", "data.images", "data.tokenizer", "model.backbone.name", "model.decoder.name", "train.init_from")
-_NAMED_DATA = ("tfds:", "demo:")
+NAMED_DATA = ("tfds:", "demo:")
 _READING = (
     "data.path",
     "data.images",
@@ -148,9 +148,9 @@ class Config(Sections):
     def without_data(self) -> Self:
         """For an export. What `without_paths` left of its data's folder might name an unrelated one here."""
         values = self.values
-        if not all(path.startswith(_NAMED_DATA) for path in self.data.extra_paths):
+        if not all(path.startswith(NAMED_DATA) for path in self.data.extra_paths):
             del values["data.extra_train"]
-        if not self.data.path.startswith(_NAMED_DATA):
+        if not self.data.path.startswith(NAMED_DATA):
             values = {name: value for name, value in values.items() if not name.startswith(_READING)}
         return self.of(values)
 

@@ -5,7 +5,8 @@ what is trained on. Workers import this module: it must not open a JAX device.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -104,7 +105,8 @@ class TrainingBatches:
         def fold(array: np.ndarray) -> np.ndarray:
             return array.reshape(*ours.shape, *array.shape[1:])
 
-        indices, damaged = ours.ravel().tolist(), []  # type: ignore[var-annotated]
+        indices = ours.ravel().tolist()
+        damaged: list[UnreadableImage] = []
         try:
             loaded = self._load(indices, epoch)
         except UnreadableImage:
@@ -203,3 +205,8 @@ def stream(
             yield _checked(items, may_skip)
         finally:
             items.close()
+
+
+def one_ahead(items: Iterable[Item]) -> Iterator[Item]:
+    """Gives each item only once the next has been made, so that the devices always have work waiting."""
+    return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])) if item is not None)

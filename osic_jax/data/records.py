@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -110,6 +110,10 @@ class Record:
         return self.check.digest if self.check else ""
 
 
+def captions_of(records: Iterable[Record]) -> list[str]:
+    return [text for record in records for text in record.captions]
+
+
 @dataclass(frozen=True, slots=True)
 class DataFault:
     where: str
@@ -134,3 +138,12 @@ class Dataset:
     merged: int | None = None  # How many copies it merged away in train. None if an older run resumes.
     may_skip: int = 0  # How many training images may yet turn out to be damaged.
     began_as: dict[str, Any] | None = None  # The fingerprint of the run that resumes, if this is its train split.
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for records in self.splits.values() for record in records]
+
+    @property
+    def scored_split(self) -> str:
+        """Unless the user names another."""
+        return "test" if "test" in self.splits else "val"

@@ -1,6 +1,5 @@
 """Captions a whole split, for validation and evaluation."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from osic_jax.console import progress
-from osic_jax.data.pipeline import Inputs, OrderedBatches, Pixels, stream
+from osic_jax.data.pipeline import Inputs, OrderedBatches, Pixels, one_ahead, stream
 from osic_jax.devices import Layout
 from osic_jax.inference.search import Bind, SearchOptions, make_search
 from osic_jax.runs.recipe import Recipe
@@ -54,9 +53,7 @@ class SplitDecoder:
         workers = min(loader_workers(config.data.workers, inputs), count // _IMAGES_WORTH_A_WORKER)
         found: list[str | None] = []
         with stream(batches, 0, len(batches), workers) as loaded, progress("Captioning", count) as advance:
-            started = (self._search(params, layout.put_share(batch)) for batch in loaded)
-            # The next batch is under way before this one is waited for.
-            for decoded, _ in itertools.pairwise(itertools.chain(started, [None])):
+            for decoded in one_ahead(self._search(params, layout.put_share(batch)) for batch in loaded):
                 for tokens, log_probs in zip(*jax.device_get(decoded), strict=True):
                     found.append(self._recipe.caption(tokens[0]) if np.isfinite(log_probs[0]) else None)
                 advance(size)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from osic_jax.backbones.hub import is_hub_id
+from osic_jax.config.typed import NAMED_DATA
 from osic_jax.runs.documents import read_config
 from osic_jax.runs.export import is_export
 from osic_jax.runs.trained import SHIPPED, TrainedModel
@@ -19,7 +20,7 @@ _COMMON_STEMS = ("annotations", "captions", "dataset", "metadata")
 
 def public_name(data_path: str) -> str:
     """One part of the path: the last, or the folder's where the file's name tells nothing."""
-    if data_path.startswith(("tfds:", "demo:")):
+    if data_path.startswith(NAMED_DATA):
         return data_path
     path = Path(data_path)
     if path.stem in _COMMON_STEMS and path.suffix and path.parent != Path.home():

@@ -63,7 +63,7 @@ class Recipe:
             backbone = dataclasses.replace(backbone, drop_path=model.backbone.drop_path)
         return OSICConfig(
             backbone=backbone,
-            vocabulary_size=len(self.tokenizer),
+            vocabulary_size=len(tokenizer),
             width=model.width,
             heads=model.heads,
             hidden=model.hidden,
@@ -151,6 +151,9 @@ class Recipe:
         if not trained:
             raise OsicError("train.trainable names only the backbone, so nothing would train in train.frozen_epochs.")
         return trained
+
+    def count_trained(self) -> int:
+        return sum(like.size for like in self.trainable(self.blueprint()).values())
 
     def first_weights(self, pretrained: Mapping[str, Any]) -> Params:
         """Random, apart from the backbone's if it has any."""

@@ -45,7 +45,7 @@ def _from_drawn_split(model: TrainedModel, options: DataOptions) -> list[Record]
         return train if dataset.split_is_ours and _has_fingerprint(model, train) else []
     if not dataset.split_is_ours and not stored.marks:  # Ids alone may match by chance.
         return []
-    records = [record for records in dataset.splits.values() for record in records]
+    records = dataset.records
     was = stored.split_by_id()
     former = stored.former_ids(records)
     return [record for record in records if record.id in former and was[former[record.id]] == "train"]

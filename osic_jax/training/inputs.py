@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterator
 
-from osic_jax.data.pipeline import Batch, Inputs, Pixels, stream
+from osic_jax.data.pipeline import Batch, Inputs, Pixels, one_ahead, stream
 from osic_jax.data.records import Dataset
 from osic_jax.inference.features import cached_features
 from osic_jax.inference.split_decoder import loader_workers
@@ -36,5 +35,4 @@ def batches_on_devices(
     """Each is sent one step ahead. `may_skip` is how many images may turn out to be unreadable."""
     workers = loader_workers(trainer.config.data.workers, inputs)
     with stream(trainer.batches(inputs), steps.start, steps.stop, workers, may_skip) as loaded:
-        sent = (trainer.put(batch, frozen) for batch in loaded)
-        yield (batch for batch, _ in itertools.pairwise(itertools.chain(sent, [None])) if batch)
+        yield one_ahead(trainer.put(batch, frozen) for batch in loaded)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from osic_jax.console import warn
 from osic_jax.data.pipeline import Inputs
-from osic_jax.data.records import Record
+from osic_jax.data.records import Record, captions_of
 from osic_jax.inference.search import SearchOptions
 from osic_jax.inference.split_decoder import SplitDecoder
 from osic_jax.metrics.cider import CiderD
@@ -24,7 +24,7 @@ class Validator:
         self._decoder = SplitDecoder(blueprint.bind, recipe, search, trainer.layout)
         self._inputs = inputs
         self._ids = [record.id for record in records]
-        self._split = splitter(text for record in records for text in record.captions)
+        self._split = splitter(captions_of(records))
         self._cider = CiderD([list(map(self._split, record.captions)) for record in records])
 
     def __call__(self, params: Params) -> Validation:

@@ -73,7 +73,7 @@ def compare(
         name = next(iter(results))
         covered = cover(results[name], Path(name), dataset, options.path, split, subset)
     else:
-        covered = whole_split(dataset, split or ("test" if "test" in dataset.splits else "val"), options.path)
+        covered = whole_split(dataset, split or dataset.scored_split, options.path)
         warn_of_doubts(dataset, covered.label, options.path)
     unseen = _unseen(list(models.values()), covered, dataset, options) if models else None
     records = unseen.records if unseen else covered.records
@@ -90,7 +90,8 @@ def compare(
     systems = [captions[name] for name in names]
     scored = []
     for texts, (scores, tallies) in zip(systems, score_systems(systems, references, tokenizer), strict=True):
-        scores |= unseen.summary(scores["notes"]) if unseen else {}
+        if unseen:
+            scores |= unseen.summary(scores["notes"])
         scored.append(metrics.added_to(Scored(scores | covered.summary, tallies), texts, records, covered.training))
     against = [None, *(_differences(other, scored[0]) for other in scored[1:])]
     rows = zip(names, scored, against, strict=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.console import warn
-from osic_jax.data.records import Dataset, Record
+from osic_jax.data.records import Dataset, Record, captions_of
 from osic_jax.data.sources.copies import as_named
 from osic_jax.data.sources.readers.coco import id_in_name
 from osic_jax.errors import OsicError
@@ -36,7 +36,7 @@ def whole_split(dataset: Dataset, split: str | None, source: str, ids: Collectio
     names = _choose_splits(dataset, set(ids), split, source)
     label = "all" if len(names) == len(dataset.splits) and split in (None, "all") else "+".join(names)
     train = [] if "train" in names else dataset.splits.get("train", [])
-    return Coverage(_records(dataset, names), names, label, [text for r in train for text in r.captions] or None)
+    return Coverage(_records(dataset, names), names, label, captions_of(train) or None)
 
 
 def cover(

@@ -1,11 +1,11 @@
 """Scores a trained model on a split."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from osic_jax.console import say
 from osic_jax.data.pipeline import Inputs, Pixels
-from osic_jax.data.records import Dataset, ImageSource, Record
+from osic_jax.data.records import Dataset, ImageSource, Record, captions_of
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.devices import Layout, describe_devices, explaining_out_of_memory
@@ -57,7 +57,7 @@ def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequ
     return list(map(str, found))
 
 
-def _training_captions(model: TrainedModel, dataset: Dataset) -> Iterator[str] | None:
+def _training_captions(model: TrainedModel, dataset: Dataset) -> list[str] | None:
     """None unless `dataset` seems to be all that the model was trained on."""
     train = dataset.splits.get("train", [])
     was = model.recipe.data.get("train", {})
@@ -65,7 +65,7 @@ def _training_captions(model: TrainedModel, dataset: Dataset) -> Iterator[str] |
     is_same = model.recipe.config.data.path == model.trained_with.data.path or len(train) == size
     if not is_same or model.trained_with.data.extra_train:
         return None
-    return (text for record in train for text in record.captions)
+    return captions_of(train)
 
 
 def evaluate(
@@ -89,14 +89,13 @@ def evaluate(
     model, *others = open_members(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
     config = model.recipe.config
     dataset = open_dataset(config.data, model.history())
-    split = split or ("test" if "test" in dataset.splits else "val")
+    split = split or dataset.scored_split
     if split == "train" or split not in dataset.splits:
         choices = " or ".join(f"--split {name}" for name in dataset.splits if name != "train")
         raise OsicError(f"{config.data.path} has no {split} split to evaluate on. Use {choices}.")
     dataset = usable(dataset, config.data, (split,))
     unseen = unseen_by([model, *others], dataset.splits[split], dataset, config.data, split)
     records = unseen.records
-    references = [record.captions for record in records]
     metrics.try_on(records)
     folder = evaluation_folder(model.run, split) if model.run and not others else None
 
@@ -104,7 +103,7 @@ def evaluate(
     if folder:
         write_captions(folder, [record.id for record in records], captions)  # Safe before scoring starts.
 
-    (scored,) = score_systems([captions], references)
+    (scored,) = score_systems([captions], [record.captions for record in records])
     scores = {
         **scored.scores,
         **describe_captions(captions, _training_captions(model, dataset), scored.scores["tokenizer"]),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from osic_jax.config import DataOptions
 from osic_jax.console import warn
 from osic_jax.data.records import Dataset, Record
-from osic_jax.data.sources.image_checks import cache_key, with_checks
+from osic_jax.data.sources.image_checks import checked_split
 from osic_jax.errors import OsicError
 from osic_jax.runs.recovery import trained_on
 from osic_jax.runs.trained import TrainedModel
@@ -29,7 +29,7 @@ def unseen_by(
     models: Sequence[TrainedModel], records: Sequence[Record], dataset: Dataset, options: DataOptions, label: str
 ) -> Unseen:
     """Those of `records` that no model was trained on. `label` names the splits of `dataset` that they are from."""
-    records = with_checks(records, f"Checking {label} images", cache_key(options, label))
+    records = checked_split(records, options, label)
     # Whoever asks for a train split means it.
     wants_train = label == "train" or "train" in dataset.named_splits
     asked_for = {record.id for record in dataset.splits.get("train", []) if wants_train}

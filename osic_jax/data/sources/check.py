@@ -9,11 +9,11 @@ from typing import Any
 from osic_jax.config import DataOptions
 from osic_jax.console import warn
 from osic_jax.data.fingerprint import describe_split
-from osic_jax.data.records import SPLITS, DataFault, Dataset, Record
+from osic_jax.data.records import SPLITS, DataFault, Dataset, Record, captions_of
 from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.data.sources.copies import MOST_WORDS_AN_IMAGE, copies_note, merge_copies
 from osic_jax.data.sources.folders import JPEG_START
-from osic_jax.data.sources.image_checks import cache_key, with_checks
+from osic_jax.data.sources.image_checks import checked_split
 from osic_jax.data.sources.listing import MOST_CAPTIONS
 from osic_jax.errors import OsicError
 from osic_jax.text.scripts import Splitter, splitter
@@ -73,7 +73,7 @@ def identified(
 ) -> Dataset:
     """With the images of `splits` decoded. If `merge` is set, the copies in train become one picture."""
     decoded = {
-        split: with_checks(records, f"Checking {split} images", cache_key(options, split), thorough)
+        split: checked_split(records, options, split, thorough)
         for split, records in dataset.splits.items()
         if split in splits
     }
@@ -87,11 +87,12 @@ def identified(
 
 def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, began: dict[str, Any] | None) -> Dataset:
     every, damaged = dataset.splits["train"], {record.id for record in findings.unreadable}
-    train = began and next(_as_it_began(every, findings, began), None)
-    began, train = (began, train) if train else (None, findings.sound["train"])
-    captions = [text for record in train for text in record.captions]
+    as_it_began = next(_as_it_began(every, findings, began), None) if began else None
+    train = as_it_began or findings.sound["train"]
+    captions = captions_of(train)
     split = splitter(captions)
-    if (cut := sum(_is_cut(text, split, options.max_words) for text in captions)) > _MANY_CUT * len(captions):
+    cut = sum(_is_cut(text, split, options.max_words) for text in captions)
+    if cut > _MANY_CUT * len(captions):
         warn(cut_note(cut, len(captions), options))
     kept = {record.id for record in train}
     return dataclasses.replace(
@@ -99,7 +100,7 @@ def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, be
         splits=dataset.splits | {"train": train},
         skipped=[record.id for record in every if record.id not in kept],
         may_skip=max(0, _allowance(len(every), options) - len(damaged - kept)),
-        began_as=began,
+        began_as=began if as_it_began else None,
     )
 
 
@@ -139,7 +140,7 @@ def cut_note(cut: int, total: int, options: DataOptions) -> str:
 
 
 def too_much_text(train: Sequence[Record], options: DataOptions) -> str | None:
-    split = splitter(text for record in train for text in record.captions)
+    split = splitter(captions_of(train))
     for record in train:
         what = f"{record.where}: {record.id} has {len(record.captions):,} captions"
         if len(record.captions) > MOST_CAPTIONS:
@@ -166,14 +167,15 @@ def inspect(dataset: Dataset, options: DataOptions, splits: Sequence[str], thoro
     held_out: dict[str, tuple[str, Record]] = {}
     # Train comes last, to be compared with the others.
     for split in (split for split in reversed(SPLITS) if split in splits and split in dataset.splits):
-        records = with_checks(dataset.splits[split], f"Checking {split} images", cache_key(options, split), thorough)
+        records = checked_split(dataset.splits[split], options, split, thorough)
         sound = findings.sound[split] = []
         bad = findings.bad[split] = []
         for record in records:
             where = record.where or record.image.name
             if record.check and record.check.fault:
                 bad.append(DataFault(where, f"cannot read {record.image.name}: {record.check.fault}"))
-                findings.unreadable += [record] if split == "train" else []
+                if split == "train":
+                    findings.unreadable.append(record)
             elif split == "train" and record.digest in held_out:
                 other, twin = held_out[record.digest]
                 what = f"{record.image.name} is in train, and is the same picture as {twin.image.name} in {other}"

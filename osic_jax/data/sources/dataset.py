@@ -18,7 +18,7 @@ from osic_jax.data.sources.copies import is_only_a_row, merge_copies
 from osic_jax.data.sources.discover import Source, discover, existing_path
 from osic_jax.data.sources.draw import History, settle
 from osic_jax.data.sources.identify import identify
-from osic_jax.data.sources.image_checks import cache_key, with_checks
+from osic_jax.data.sources.image_checks import cache_key, checked_split, with_checks
 from osic_jax.data.sources.listing import Entry, Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
@@ -80,8 +80,7 @@ def open_dataset(
     )
     for split in ("val", "test"):
         if history.merges_copies and any(map(is_only_a_row, records.get(split, ()))):
-            held_out = with_checks(records[split], f"Checking {split} images", cache_key(options, split), thorough)
-            records[split] = merge_copies(held_out, is_only_a_row)
+            records[split] = merge_copies(checked_split(records[split], options, split, thorough), is_only_a_row)
     # Data with splits of its own keeps them, whatever a run has stored.
     if "val" not in records and "train" in records:
         pool = with_checks(records["train"], "Checking images", cache_key(options, "all"), thorough)

@@ -24,6 +24,10 @@ def cache_key(options: DataOptions, split: str) -> str:
     return f"{os.path.abspath(options.path)}:{options.images}:{split}"
 
 
+def checked_split(records: Sequence[Record], options: DataOptions, split: str, thorough: bool = False) -> list[Record]:
+    return with_checks(records, f"Checking {split} images", cache_key(options, split), thorough)
+
+
 def with_checks(records: Sequence[Record], title: str, key: str, thorough: bool = False) -> list[Record]:
     """Each with its check. An image that has one is not decoded again."""
     lacking = [record.image for record in records if record.check is None]

@@ -18,7 +18,7 @@ class StoredSplit:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Self:
-        records = [record for records in dataset.splits.values() for record in records]
+        records = dataset.records
         return cls(
             {split: [record.id for record in records] for split, records in dataset.splits.items()},
             {str(record.id): _mark(record) for record in records},

@@ -8,7 +8,7 @@ from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.config.sections import TrainOptions
-from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record
+from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record, captions_of
 from osic_jax.data.sources import check
 from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.text.scripts import Splitter, by_character, splitter
@@ -36,7 +36,7 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
     """Decodes every image and tokenizes every caption."""
     findings = check.inspect(dataset, options, SPLITS, thorough=True)
     problems = [*dataset.problems, *(p for bad in findings.bad.values() for p in bad), *findings.copies]
-    words_of = splitter(text for record in dataset.splits.get("train", ()) for text in record.captions)
+    words_of = splitter(captions_of(dataset.splits.get("train", ())))
     counts = {split: _count_words(records, words_of, problems) for split, records in dataset.splits.items()}
     seen, train_lengths = counts.get("train", (Counter(), Counter()))
     vocabulary = {word for word, count in seen.items() if count >= options.min_count}
@@ -95,7 +95,7 @@ def _obstacles(
     if max(seen.values(), default=0) < options.min_count:
         found.append(
             f"No word occurs {options.min_count} times in train, so the vocabulary is empty. "
-            f"Set --config.data.min_count=1."
+            "Set --config.data.min_count=1."
         )
     if len(sound) < TrainOptions.batch_size:
         found.append(

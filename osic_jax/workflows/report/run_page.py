@@ -1,12 +1,12 @@
 """What a run's report shows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from osic_jax.console import warn
-from osic_jax.data.records import Dataset, Record
+from osic_jax.data.records import Dataset, Record, captions_of
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
@@ -30,11 +30,19 @@ _MOST_POINTS = 1000
 _PER_GROUP = 4
 _SIDE_BY_SIDE = 12
 
+Item = TypeVar("Item")
+
 
 def card(record: Record, captions: Sequence[tuple[str, str, float]]) -> dict[str, Any]:
     """Each caption comes with a label and its CIDEr."""
     picture = pictures.photograph(record.image)
     return {"id": record.id, "picture": picture, "captions": captions, "references": record.captions}
+
+
+def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
+    """From the first to the last."""
+    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    return [items[place] for place in places]
 
 
 def _curves(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -55,13 +63,11 @@ def _side_by_side(improvement: Improvement, dataset: Dataset) -> list[dict[str, 
     """Evenly spaced from the largest gain to the largest loss, so that the choice flatters neither model."""
     start, final = improvement.start, improvement.final
     records = {record.id: record for record in dataset.splits.get("val", [])}
-    order = [
-        i for i in np.argsort(start.cider_by_image - final.cider_by_image, kind="stable") if start.ids[i] in records
-    ]
-    places = np.linspace(0, len(order) - 1, min(_SIDE_BY_SIDE, len(order))).round().astype(int)
+    losses = start.cider_by_image - final.cider_by_image
+    order = [i for i in np.argsort(losses, kind="stable") if start.ids[i] in records]
     return [
         card(records[start.ids[i]], [("", each.captions[i], each.cider_by_image[i]) for each in (start, final)])
-        for i in (order[place] for place in places)
+        for i in evenly_spaced(order, _SIDE_BY_SIDE)
     ]
 
 
@@ -83,8 +89,7 @@ def _examples(
         if not captions:
             records = unseen_by([model], records, dataset, model.recipe.config.data, split).records
             captions = caption_records(model, records)
-        references = [text for record in records for text in record.captions]
-        units = by_character if is_by_character(references, captions) else tokenize
+        units = by_character if is_by_character(captions_of(records), captions) else tokenize
         scorer = CiderD([list(map(units, record.captions)) for record in records])
         cider = 100 * scorer.score(range(len(records)), list(map(units, captions)))
 

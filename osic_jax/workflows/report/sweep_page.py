@@ -8,7 +8,7 @@ from osic_jax.console import warn
 from osic_jax.errors import OsicError
 from osic_jax.runs.documents import Trust
 from osic_jax.workflows.report import pictures
-from osic_jax.workflows.report.run_page import card, stored_data
+from osic_jax.workflows.report.run_page import card, evenly_spaced, stored_data
 from osic_jax.workflows.sweep.results import Result
 
 _COMPARED = 8
@@ -34,10 +34,9 @@ def _comparison(baseline: Result, other: Result, overrides: Mapping[str, Any], t
     dataset = stored_data(run, overrides, trust)
     records = [record for record in dataset.splits.get(first.scores["split"], []) if record.id in first.cider]
     records.sort(key=lambda record: first.cider[record.id] - sides[1][1].cider[record.id])
-    places = sorted({round(i * (len(records) - 1) / (_COMPARED - 1)) for i in range(_COMPARED) if records})
     return [
-        card(r, [(name, e.captions[r.id], e.cider[r.id]) for name, e in sides])
-        for r in map(records.__getitem__, places)
+        card(record, [(name, side.captions[record.id], side.cider[record.id]) for name, side in sides])
+        for record in evenly_spaced(records, _COMPARED)
     ]
 
 

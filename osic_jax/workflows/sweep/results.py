@@ -40,8 +40,7 @@ class Result:
 
     @property
     def trained_parameters(self) -> int:
-        recipe = self.finished[0].run.recipe(self.trust)
-        return sum(like.size for like in recipe.trainable(recipe.blueprint()).values())
+        return self.finished[0].run.recipe(self.trust).count_trained()
 
     @property
     def minutes(self) -> float:

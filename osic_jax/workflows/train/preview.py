@@ -71,7 +71,7 @@ def _describe(setup: Setup, run: RunFolder) -> PlannedRun:
         train_images=recipe.data["train"]["images"],
         val_images=recipe.data["val"]["images"],
         tokens=len(recipe.tokenizer),
-        trained_parameters=sum(like.size for like in recipe.trainable(recipe.blueprint()).values()),
+        trained_parameters=recipe.count_trained(),
         batch_size=train.batch_size,
         epochs=train.epochs,
         steps=setup.schedule.last_step,
