@@ -126,10 +126,7 @@ class Layout:
 
         return jax.tree.map(sharding, tree)
 
-    def put_whole(self, tree: Any) -> Any:
-        return self.put_state(tree, jax.tree.map(lambda _: self.whole, tree))
-
-    def put_state(self, tree: Any, shardings: Any = None) -> Any:
+    def put_state(self, tree: Any) -> Any:
         """From arrays that every host has in full."""
 
         def put(array: Any, sharding: NamedSharding) -> jax.Array:
@@ -139,7 +136,7 @@ class Layout:
             array = np.asarray(array)
             return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
 
-        return jax.tree.map(put, tree, shardings or self.for_state(tree))
+        return jax.tree.map(put, tree, self.for_state(tree))
 
     def put_share(self, tree: Any, axis: int = 0) -> Any:
         """From each host's own rows along `axis`."""

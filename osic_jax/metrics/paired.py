@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+INTERVAL_RESAMPLES = 2000
 _DRAWN_AT_ONCE = 1 << 21  # Images. It bounds memory.
 
 
@@ -40,9 +41,9 @@ class Tally(NamedTuple):
         sizes = (min(step, resamples - start) for start in range(0, resamples, step))
         return np.concatenate([self.formula(_times_drawn(rng, size, images) @ self.counts) for size in sizes])
 
-    def interval(self, resamples: int = 2000) -> list[float]:
+    def interval(self) -> list[float]:
         """The 95% interval."""
-        return np.percentile(self.resampled(resamples), [2.5, 97.5]).tolist()
+        return np.percentile(self.resampled(INTERVAL_RESAMPLES), [2.5, 97.5]).tolist()
 
 
 class Difference(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-_RESAMPLES = 2000
+from osic_jax.metrics.paired import INTERVAL_RESAMPLES
+
 # Words that often end a whole sentence ("a hat on", "drives by", "next to her") are left out.
 BAD_LAST_WORDS = frozenset(
     {"a", "an", "the", "his", "its", "their", "and", "or", "but", "while", "as", "is", "are", "has"}
@@ -20,7 +21,7 @@ _DANGLING_BEFORE_ON = frozenset(
 def bootstrap_interval(scores: Float[np.ndarray, "n"]) -> list[float]:
     """The middle 95% of the mean over resampled images. Sorting makes it independent of their order."""
     rng, scores = np.random.default_rng(0), np.sort(scores)
-    means = [rng.choice(scores, len(scores)).mean() for _ in range(_RESAMPLES)]
+    means = [rng.choice(scores, len(scores)).mean() for _ in range(INTERVAL_RESAMPLES)]
     return np.percentile(means, [2.5, 97.5]).tolist()
 
 

@@ -59,16 +59,11 @@ class Subwords:
     first_id = len(SPECIAL_WORDS)  # Our special ids come before the library's, so that no text can spell one.
 
     def __init__(
-        self,
-        inner: tokenizers.Tokenizer,
-        learnt: bool,
-        by_character: bool = False,
-        tokens_a_word: float = 1.0,
-        turkish: bool = False,
+        self, inner: tokenizers.Tokenizer, learnt: bool, by_character: bool = False, tokens_a_word: float = 1.0
     ) -> None:
         """One that is not `learnt` is the user's, and never gains a token."""
         self._inner, self.learnt, self.by_character, self._tokens_a_word = inner, learnt, by_character, tokens_a_word
-        self.turkish = turkish
+        self.turkish = False
         inner.no_padding()
         inner.no_truncation()
         inner.encode_special_tokens = True
@@ -146,9 +141,8 @@ class Subwords:
         return [token.id for character in special for token in self._inner.model.tokenize(character)]
 
     def _text(self, tokens: Iterable[int]) -> str:
-        return self._inner.decode([token - self.first_id for token in tokens if token >= self.first_id]).removeprefix(
-            self._lead
-        )
+        ids = [token - self.first_id for token in tokens if token >= self.first_id]
+        return self._inner.decode(ids).removeprefix(self._lead)
 
     def encode(self, text: str) -> list[int]:
         return self._ids(reattach(text))
@@ -172,7 +166,8 @@ class Subwords:
         return math.ceil(round(self._tokens_a_word * max_words, 6))
 
     def targets(self, text: str, max_words: int) -> list[int]:
-        words = list(WRITTEN_WORD[self.by_character].finditer(text := reattach(text)))
+        text = reattach(text)
+        words = list(WRITTEN_WORD[self.by_character].finditer(text))
         is_cut = len(words) > max_words
         tokens = self._ids(text[: words[max_words - 1].end()]) if is_cut else [*self._ids(text), self.special.end]
         return tokens[: self.room(max_words)]

@@ -76,8 +76,8 @@ def _find_images(data: Path, tree: Sequence[tuple[Path, list[str]]], split: str)
 
 def _check_images(data: Path, split: str, records: Sequence[Record]) -> None:
     images = [record.image for record in records]
-    checks = check_images(images, f"Checking {split} images", f"{data.absolute()}:{split}", thorough=False)
-    faults = [f"  {image.name}: {v.fault}" for image, v in zip(images, checks, strict=True) if v.fault]
+    checks = check_images(images, f"Checking {split} images", f"{data.absolute()}:{split}")
+    faults = [f"  {image.name}: {check.fault}" for image, check in zip(images, checks, strict=True) if check.fault]
     if faults:
         title = f"{len(faults):,} of the {len(images):,} {split} images cannot be read:"
         raise OsicError("\n".join([title, *faults[:_SHOWN], "A submission needs them all. Replace the files."]))

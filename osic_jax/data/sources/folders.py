@@ -8,9 +8,9 @@ from pathlib import Path
 from osic_jax.console import warn
 
 IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp"),
-    *(".ppm", ".pgm", ".avif", ".jp2", ".heic", ".heif", ".hif"),
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".gif", ".bmp",
+    ".ppm", ".pgm", ".avif", ".jp2", ".heic", ".heif", ".hif",
+)  # fmt: skip
 CAPTIONS_DEPTH = 3  # How many folders down a captions file is looked for.
 JPEG_START = b"\xff\xd8\xff"
 _SIGNATURES = (JPEG_START, b"\x89PNG\r\n", b"GIF87a", b"GIF89a")

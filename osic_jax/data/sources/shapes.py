@@ -97,10 +97,8 @@ def scenes(sizes: dict[str, int] = _SIZES) -> Iterator[tuple[str, Scene]]:
     for split, size in sizes.items():
         for _ in range(size):
             layout = str(rng.choice(list(_CENTRES), p=(0.2, 0.4, 0.4)))
-            yield (
-                split,
-                Scene(layout, tuple(map(str, rng.choice(things, len(_CENTRES[layout]), replace=False)))),
-            )
+            drawn = rng.choice(things, len(_CENTRES[layout]), replace=False)
+            yield split, Scene(layout, tuple(map(str, drawn)))
 
 
 def write_shapes(folder: Path, sizes: dict[str, int] = _SIZES) -> None:

@@ -111,10 +111,7 @@ def as_markdown(table: Table) -> str:
     return "".join(f"| {' | '.join(map(escape, line))} |\n" for line in lines) + f"\n{escape(table.note)}\n"
 
 
-def as_latex(table: Table) -> str:
-    return tabular(table.header, table.rows, table.note)
-
-
 def write_tables(workdir: Path, table: Table) -> None:
-    for suffix, render in {"csv": as_csv, "md": as_markdown, "tex": as_latex}.items():
-        write_text(workdir / f"table.{suffix}", render(table))
+    write_text(workdir / "table.csv", as_csv(table))
+    write_text(workdir / "table.md", as_markdown(table))
+    write_text(workdir / "table.tex", tabular(table.header, table.rows, table.note))

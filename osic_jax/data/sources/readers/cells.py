@@ -44,7 +44,7 @@ def _language_of(row: Mapping[Any, Any]) -> str:
     return str(row[keys[0]] or "").strip() if keys else ""
 
 
-def by_language(value: Any, language: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def by_language(value: Any, language: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Each caption with its language, or "". Keys such as those of {"short": ..., "long": ...} count as languages."""
     if isinstance(value, list) and depth < _DEEPEST:
         for item in value:

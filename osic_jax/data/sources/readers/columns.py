@@ -46,7 +46,7 @@ class Embedded(NamedTuple):
 class Unclear(OsicError):
     """No column fits, or several do."""
 
-    def __init__(self, cause: str, mend: str = "", has_rivals: bool = False) -> None:
+    def __init__(self, cause: str, mend: str, has_rivals: bool = False) -> None:
         super().__init__(f"{cause} {mend}")
         self.cause = cause
         self.has_rivals = has_rivals

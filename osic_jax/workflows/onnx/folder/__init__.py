@@ -9,19 +9,10 @@ _HERE, _PACKAGE = Path(__file__).parent, Path(__file__).parents[3]
 _LIBRARY = "osic_lib"  # Another name, so that neither hides the other.
 # These may import only each other, `console.warn`, and what the folder's requirements.txt names.
 _MODULES = (
-    *(
-        "errors",
-        "escapes",
-        "data/colours",
-        "data/images",
-        "data/jpeg",
-        "data/records",
-        "data/text",
-        "data/sources/folders",
-    ),
-    *("text/captions", "text/orthography", "text/scripts", "text/sentences", "text/subwords"),
-    *("text/tokens", "text/words"),
-)
+    "errors", "escapes",
+    "data/colours", "data/images", "data/jpeg", "data/records", "data/text", "data/sources/folders",
+    "text/captions", "text/orthography", "text/scripts", "text/sentences", "text/subwords", "text/tokens", "text/words",
+)  # fmt: skip
 
 
 def write_code(folder: Path, subwords: bool) -> None:
