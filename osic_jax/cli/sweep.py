@@ -41,21 +41,21 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.sweep import plan, results, runner, tables
 
     config, workdir = load_config(args.config), expand_home(args.workdir)
-    planned, jobs = plan.plan_sweep(args.sweep, config, args.overrides, args.seeds, args.split)
+    planned, runs = plan.plan_sweep(args.sweep, config, args.overrides, args.seeds, args.split)
     metrics = extra_metrics(args)
-    trust = args.trust_code or {name for job in jobs.values() for name in resolve(config, job).code()}
+    trust = args.trust_code or {name for own in runs.values() for name in resolve(config, own).code()}
     if args.row:
-        runs = {row.name: row.runs for row in planned.rows}
-        if unknown := [name for name in args.row if name not in runs]:
-            raise OsicError(f"There is no row {unknown[0]}. The rows are: {', '.join(runs)}.")
-        jobs = {folder: jobs[folder] for name in args.row for folder in runs[name]}
+        folders = {row.name: row.runs for row in planned.rows}
+        if unknown := [name for name in args.row if name not in folders]:
+            raise OsicError(f"There is no row {unknown[0]}. The rows are: {', '.join(folders)}.")
+        runs = {folder: runs[folder] for name in args.row for folder in folders[name]}
     if args.list:
-        print("\n".join(f"{index}\t{workdir / folder}" for index, folder in enumerate(jobs)))
+        print("\n".join(f"{index}\t{workdir / folder}" for index, folder in enumerate(runs)))
         return 0
     if args.index is not None:
-        if not 0 <= args.index < len(jobs):
-            raise OsicError(f"--index must be from 0 to {len(jobs) - 1}. --list shows the runs.")
-        jobs = dict([list(jobs.items())[args.index]])
+        if not 0 <= args.index < len(runs):
+            raise OsicError(f"--index must be from 0 to {len(runs) - 1}. --list shows the runs.")
+        runs = dict([list(runs.items())[args.index]])
     ours = ("config.json", "report.html", "table.csv", "table.md", "table.tex")
     if plan.is_sweep(workdir):
         plan.Plan.read(workdir)  # Refuses a newer format.
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         raise OsicError(f"{workdir} is not a sweep's folder, but has {taken[0]}. Choose another --workdir.")
     planned.write(workdir)
 
-    failures = runner.run_jobs(config, workdir, jobs, args.split, metrics, args.trust_code)
+    failures = runner.train_and_score(config, workdir, runs, args.split, metrics, args.trust_code)
     if args.index is None:
         found = results.gather(workdir, failures, trust)
         table = tables.tabulate(found)

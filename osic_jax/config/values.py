@@ -115,10 +115,10 @@ def _option(name: str, value: Any) -> Any:
         raise OsicError(f"{name} must be a number, text, True, False, None or a list of them.") from None
 
 
-def parse(given: Mapping[str, Any], from_text: bool = False) -> Values:
+def parse(raw: Mapping[str, Any], from_text: bool = False) -> Values:
     """Each value as its key's type and within its range. `from_text` reads a component's options as literals."""
     values = {}
-    for name, value in given.items():
+    for name, value in raw.items():
         key = key_of(name)
         if name not in KEYS:
             values[name] = _option(name, value if from_text or not isinstance(value, str) else repr(value))

@@ -87,9 +87,12 @@ class Bound:
     def read(self, inputs: Sequence[UInt8[Array, "B S S 3"] | Sights]) -> list[Any]:
         """From each backbone's pixels, or the features that all of its models take."""
         images = []
-        for recipes, models, given in zip(self._recipes, self._models, inputs, strict=True):
-            sights = None if isinstance(given, Sequence) else models[0].sights(given)
+        for recipes, models, own in zip(self._recipes, self._models, inputs, strict=True):
+            sights = None if isinstance(own, Sequence) else models[0].sights(own)
             for recipe, model in zip(recipes, models, strict=True):
-                frozen = recipe.config.model.backbone.frozen
-                images.append(model.read(given if sights is None else model.as_features(sights) if frozen else sights))
+                if sights is None:
+                    images.append(model.read(own))
+                else:
+                    frozen = recipe.config.model.backbone.frozen
+                    images.append(model.read(model.as_features(sights) if frozen else sights))
         return images

@@ -47,13 +47,13 @@ class UserModule(nnx.Module):
         with blaming(self.title):
             return getattr(module, method)(*inputs, key)
 
-    def checked(self, out: Any, given: Array, expected: Sequence[Any]) -> Any:
+    def checked(self, out: Any, x: Array, expected: Sequence[Any]) -> Any:
         if isinstance(out, list | tuple):
             found = [getattr(each, "shape", None) for each in out]
         else:
             found = getattr(out, "shape", out)
         if found != expected:
-            raise OsicError(f"{self.title} gave {found} for an input of shape {given.shape}. It must give {expected}.")
+            raise OsicError(f"{self.title} gave {found} for an input of shape {x.shape}. It must give {expected}.")
         return out
 
 

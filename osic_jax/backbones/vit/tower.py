@@ -39,7 +39,7 @@ _ALIKE = (
 
 
 def geometry(image_size: int, patch: int) -> dict[str, Any]:
-    """Sights are pooled by 2, or else by 3, where that leaves 7x7 cells or more."""
+    """Sights are pooled by 2, or else by 3, where that leaves 7x7 patch tokens or more."""
     side = image_size // patch  # PyTorch drops what is left over too.
     if not 0 < side <= _MOST_PATCHES:
         raise OsicError(f"A side of {image_size} px must hold 1 to {_MOST_PATCHES} patches of {patch}.")

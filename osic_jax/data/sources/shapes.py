@@ -20,7 +20,7 @@ COLOURS = {"red": (225, 45, 45), "green": (45, 190, 70), "blue": (55, 105, 240),
 SHAPES = ("circle", "square", "triangle")
 
 # How each layout is said, with {0} for the left or upper thing.
-_WORDINGS = {
+_TEMPLATES = {
     "alone": ("a {0}", "there is a {0}", "a single {0}", "a picture of a {0}", "a {0} on its own"),
     "row": (
         "a {0} to the left of a {1}",
@@ -108,7 +108,7 @@ def write_shapes(folder: Path, sizes: dict[str, int] = _SIZES) -> None:
     for number, (split, scene) in enumerate(scenes(sizes)):
         rng = np.random.default_rng(number)
         _draw(scene, rng).save(folder / "images" / f"{number}.png")
-        sentences = [{"raw": text.format(*scene.things)} for text in rng.permutation(_WORDINGS[scene.layout])[:4]]
+        sentences = [{"raw": text.format(*scene.things)} for text in rng.permutation(_TEMPLATES[scene.layout])[:4]]
         entries.append({"filename": f"{number}.png", "split": split, "sentences": sentences})
     write_json(folder / "dataset_shapes.json", {"dataset": "shapes", "images": entries})
 

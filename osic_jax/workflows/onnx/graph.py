@@ -31,14 +31,14 @@ class Value:
 
 
 class Graph:
-    def __init__(self, given: Value) -> None:
+    def __init__(self, graph_input: Value) -> None:
         """The first axis of the one input is the batch."""
-        self._given, self._names = given, (f"v{i}" for i in itertools.count())
+        self._input, self._names = graph_input, (f"v{i}" for i in itertools.count())
         self._outer: list[NodeProto] = []
         self._nodes = self._outer
         self._constants: dict[str, np.ndarray] = {}
         self._known: dict[Any, str] = {}
-        self._batch = self.op("Shape", given.name, end=1)
+        self._batch = self.op("Shape", graph_input.name, end=1)
 
     def new_name(self) -> str:
         return next(self._names)
@@ -64,7 +64,7 @@ class Graph:
         if all(isinstance(size, int | np.integer) for size in shape):
             return self.constant(shape)
         if (key := tuple(map(str, shape))) not in self._known:
-            batch = self._given.shape[0]
+            batch = self._input.shape[0]
             factors = [0 if isinstance(size, int | np.integer) else size // batch for size in shape]
             rest = [size - factor * batch for size, factor in zip(shape, factors, strict=True)]
             if not all(isinstance(number, int | np.integer) for number in factors + rest):
@@ -102,7 +102,7 @@ class Graph:
         return helper.make_graph(nodes, name, [value.declaration() for value in inputs], results)
 
     def model(self, outputs: dict[str, Value]) -> ModelProto:
-        graph = self._finished("osic", [self._given], outputs)
+        graph = self._finished("osic", [self._input], outputs)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
         needed = _read_by(graph.node)
         model.graph.initializer.extend(

@@ -81,8 +81,8 @@ def translate(jitted: Any, weights: Any, name: str, row: jax.ShapeDtypeStruct) -
 
     The input is called `name`, and holds any number of `row`s. Raises `Untranslatable`.
     """
-    given = Value(name, (*jax.export.symbolic_shape("batch"), *row.shape), row.dtype)
-    traced = jitted.trace(weights, jax.ShapeDtypeStruct(given.shape, given.dtype))
-    graph = Graph(given)
-    results = _call(graph, traced.jaxpr, [*(_constant(graph, x, x) for x in jax.tree.leaves(weights)), given])
+    graph_input = Value(name, (*jax.export.symbolic_shape("batch"), *row.shape), row.dtype)
+    traced = jitted.trace(weights, jax.ShapeDtypeStruct(graph_input.shape, graph_input.dtype))
+    graph = Graph(graph_input)
+    results = _call(graph, traced.jaxpr, [*(_constant(graph, x, x) for x in jax.tree.leaves(weights)), graph_input])
     return graph.model(dict(zip(traced.out_info._fields, results, strict=True)))

@@ -93,19 +93,19 @@ def _as_figure(paper: Any) -> float | None:
 def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
     """Each row's checked overrides and its published figure, the baseline's first."""
     path = _find(name)
+    is_program = path.suffix == ".py"
     try:
-        is_program = path.suffix == ".py"
-        given = (
-            call_in_file(path, "get_sweep")
-            if is_program
-            else json.loads(read_text(path), object_pairs_hook=_without_repeats)
-        )
+        if is_program:
+            sweep = call_in_file(path, "get_sweep")
+        else:
+            sweep = json.loads(read_text(path), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise OsicError(f"{path} is not a sweep in JSON: {error}.") from error
-    if not isinstance(given, Mapping) or not given:
-        raise OsicError(f"{path} must {'define get_sweep() to ' * is_program}give named rows, as in {_EXAMPLE}.")
+    if not isinstance(sweep, Mapping) or not sweep:
+        must = "define get_sweep() to give" if is_program else "give"
+        raise OsicError(f"{path} must {must} named rows, as in {_EXAMPLE}.")
     rows = {}
-    for title, row in given.items():
+    for title, row in sweep.items():
         try:
             overrides = _as_overrides(row)
             paper = _as_figure(overrides.pop("paper", None))
@@ -127,17 +127,18 @@ def plan_sweep(
     sweep: str, config: ConfigDict, overrides: Values, seeds: Sequence[int], split: str | None
 ) -> tuple[Plan, dict[str, Values]]:
     """Also gives each run's overrides, by folder. A row's own come on top of the common ones."""
-    rows, jobs = [], {}
+    rows = []
+    by_folder: dict[str, Values] = {}
     folders: dict[Any, str] = {}
     for name, (own, paper) in load_sweep(sweep).items():
         if seeds and "seed" in own:
             raise OsicError(f"Row {name!r} sets its own seed, so leave --seeds out.")
         common, runs = {"train.report": False} | parse(overrides) | own, []
         for seed in dict.fromkeys(seeds) or [resolve(config, common).seed]:
-            job = common | parse({"seed": seed})
+            seeded = common | parse({"seed": seed})
             # A self-critical row may inherit what it lacks, so its run checks it.
             try:
-                if (resolved := resolve(config, job)).train.objective == "xe":
+                if (resolved := resolve(config, seeded)).train.objective == "xe":
                     resolved.check()
                 for component in resolved.components():
                     component.load()
@@ -145,10 +146,10 @@ def plan_sweep(
                 raise OsicError(f"Row {name!r}: {error}") from error
             if (identity := _identity(resolved)) not in folders:
                 slug = re.sub(r"[^\w+-]+", "_", name.lower())[:60]
-                while f"runs/{slug}-seed{seed}" in jobs:
+                while f"runs/{slug}-seed{seed}" in by_folder:
                     slug += "_"
                 folders[identity] = f"runs/{slug}-seed{seed}"
-                jobs[folders[identity]] = job
+                by_folder[folders[identity]] = seeded
             runs.append(folders[identity])
         rows.append(Row(name, own, paper, runs))
-    return Plan(rows, split), jobs
+    return Plan(rows, split), by_folder

@@ -24,18 +24,18 @@ def _is_scored(run: RunFolder, split: str | None, metrics: Sequence[str]) -> boo
     return scored is not None and set(metrics) <= set(scored.scores.get("metrics", ()))
 
 
-def run_jobs(
+def train_and_score(
     config: ConfigDict,
     workdir: Path,
-    jobs: Mapping[str, Values],
+    runs: Mapping[str, Values],
     split: str | None,
     metrics: ExtraMetrics,
-    trust_code: bool = False,
+    trust_code: bool,
 ) -> dict[str, str]:
     """Returns why each failed run failed. A finished run is checked against its config, and not run again."""
     failures = {}
-    for number, (folder, overrides) in enumerate(jobs.items(), start=1):
-        say(f"\nRun {number} of {len(jobs)}: {workdir / folder}")
+    for number, (folder, overrides) in enumerate(runs.items(), start=1):
+        say(f"\nRun {number} of {len(runs)}: {workdir / folder}")
         try:
             train(config, workdir / folder, overrides, trust_code=trust_code)
             if not _is_scored(RunFolder(workdir / folder), split, metrics.names):

@@ -133,11 +133,11 @@ def _embed(rows: list[dict[str, Any]], path: Path, column: str, size: int) -> No
             cells = [cells] * len(row_spans)
         row[column] = []
         for place, (cell, span) in enumerate(zip(cells, row_spans, strict=False)):
-            given = (cell.get("path") if isinstance(cell, dict) else None) or called
+            file_name = (cell.get("path") if isinstance(cell, dict) else None) or called
             if span is None:
-                row[column].append(given)
+                row[column].append(file_name)
                 continue
-            name = posixpath.basename(str(given).replace("\\", "/"))
+            name = posixpath.basename(str(file_name).replace("\\", "/"))
             label = f"{path}/{at}.{place}" if len(cells) > 1 else f"{path}/{at}"
             image = ParquetImage(f"{label}/{name}" if name else label, str(path), str(copy), *span)
             row[column].append(Embedded(image, name))

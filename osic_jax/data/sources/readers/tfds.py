@@ -54,10 +54,10 @@ def find_prepared(folder: Path) -> Path | None:
 
 def resolve(spec: str, download: bool) -> Path:
     """The folder that `tfds:coco_captions[:DATA_DIR]` stands for. With `download`, it is prepared if need be."""
-    name, _, given = spec.removeprefix(PREFIX).partition(":")
+    name, _, named_dir = spec.removeprefix(PREFIX).partition(":")
     if name != _NAME:
         raise OsicError(f"{spec}: the one set read from tensorflow-datasets is {PREFIX}{_NAME}[:DATA_DIR].")
-    data_dir = expand_home(given or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
+    data_dir = expand_home(named_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     if not find_prepared(data_dir):
         if not download:
             raise OsicError(
