@@ -91,15 +91,17 @@ def _print(report: "Report", planned: "PlannedRun | None") -> None:
     lines += ["", "The first images, as read:"]
     for example in report.examples[:3]:
         lines.append(f"  {example['image']}")
-        lines += [f"    {text[:200]}{'...' * (len(text) > 200)}" for text in example["captions"][:5]]
+        lines += [f"    {text[:200]}{'...' if len(text) > 200 else ''}" for text in example["captions"][:5]]
     lines.append("")
     counts_words = planned is None  # A run's tokens may be sub-words, or its starting model's.
-    lines.append("split     images   captions   words: min   mean   99%    max" + "   in vocabulary" * counts_words)
+    header = "split     images   captions   words: min   mean   99%    max"
+    lines.append(f"{header}   in vocabulary" if counts_words else header)
     for split, row in report.splits.items():
         words = row["words"]
+        coverage = f" {row['coverage']:>15.1%}" if counts_words else ""
         lines.append(
             f"{split:<5} {row['images']:>10,} {row['captions']:>10,} {words['min']:>12} "
-            f"{words['mean']:>6.1f} {words['p99']:>5} {words['max']:>6}" + f" {row['coverage']:>15.1%}" * counts_words
+            f"{words['mean']:>6.1f} {words['p99']:>5} {words['max']:>6}{coverage}"
         )
     lines.append("")
     if counts_words:

@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(found, allow_nan=False))
         return 0
-    rows, first = found["rows"], found["rows"][0]["scores"]
+    rows = found["rows"]
+    first = rows[0]["scores"]
     metrics = [*SCORES, *own_scores(first)]
     metrics = [name for name in metrics if any(row["scores"].get(name) is not None for row in rows)]
     if args.latex:

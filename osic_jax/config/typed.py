@@ -139,9 +139,8 @@ class Config(Sections):
         extra = (Path(path).name if os.path.isabs(path) else path for path in self.data.extra_paths)
         names["data.extra_train"] = ",".join(extra)
         # The model's own options are needed to build it. A logger's may name an account.
-        values = self.values | {
-            name: path for name, path in names.items() if name in KEYS or not name.startswith("model.")
-        }
+        names = {name: path for name, path in names.items() if name in KEYS or not name.startswith("model.")}
+        values = self.values | names
         shared = {name: value for name, value in values.items() if not name.startswith("train.logger")}
         return self.of(shared | {"cluster.coordinator": ""})
 

@@ -44,8 +44,10 @@ OPTIONS = {name: key for name, key in _keys(Sections) if name not in KEYS}  # An
 
 def key_of(name: str) -> Key:
     section, _, option = name.rpartition(".")
-    if found := OPTIONS.get(section) if section in OPTIONS and option.isidentifier() else KEYS.get(name):
-        return found
+    if section in OPTIONS and option.isidentifier():
+        return OPTIONS[section]
+    if name in KEYS:
+        return KEYS[name]
     raise _unknown_key(name)
 
 

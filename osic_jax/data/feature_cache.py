@@ -236,14 +236,15 @@ class FeatureCache:
             for start, (pixels, errors) in zip(range(0, len(digests), batch_size), batches, strict=True):
                 sights = [np.asarray(sight).reshape(batch_size, -1) for sight in extract(pixels)]
                 entries = {}
-                for digest, row, error in zip(
-                    digests[start : start + batch_size], np.hstack(sights), errors, strict=False
-                ):
+                in_batch = digests[start : start + batch_size]
+                for digest, row, error in zip(in_batch, np.hstack(sights), errors, strict=False):
                     if error:
                         failed[digest] = error
                         continue
-                    file.write(data := row.tobytes())
-                    entries[digest], number = _Row(number, zlib.crc32(data)), number + 1
+                    data = row.tobytes()
+                    file.write(data)
+                    entries[digest] = _Row(number, zlib.crc32(data))
+                    number += 1
                 file.flush()
                 os.fsync(file.fileno())
                 self._append_to_index(entries)

@@ -52,7 +52,8 @@ def best_allowed_words(
     write_each = jax.vmap(lambda text, token: write(text, rules.spellings[token], rules), (None, 0))
 
     def attempt(state: tuple[Array, Any, Array]) -> tuple[Float[Array, "B N V"], _Choices, Bool[Array, ""]]:
-        values, words, _ = _best_words(left := state[0], count)
+        left = state[0]
+        values, words, _ = _best_words(left, count)
         after = jax.vmap(jax.vmap(write_each))(written, words)
         struck = after.broken & free[..., None] & (values > BANNED / 2)
         left = left.at[image, row, words].set(jnp.where(struck, BANNED, values))
@@ -94,7 +95,8 @@ def guided_beam_search(
             values, words, after = best_allowed_words(logits, choices, written, guide.rules, ~state.ended & ~forced)
             words, settled = jnp.where(forced, guide.prefix[state.position], words), ended | forced
         else:
-            (values, words, after), settled = _best_words(logits, choices), ended
+            values, words, after = _best_words(logits, choices)
+            settled = ended
         gains = values - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         gains = jnp.where(settled, jnp.where(jnp.arange(choices) == 0, 0, BANNED), gains)
         words = jnp.where(ended, special.pad, words)

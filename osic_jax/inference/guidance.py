@@ -61,7 +61,8 @@ class Guidance:
         return WRITTEN_WORD[self._tokenizer.by_character].findall(text)
 
     def prefix(self, text: str) -> Prefix:
-        if re.search("[\0\ud800-\udfff]", text := text.strip()):
+        text = text.strip()
+        if re.search("[\0\ud800-\udfff]", text):
             raise OsicError(f"The prefix {text!r:.80} holds bytes that are not text. Check the terminal's encoding.")
         words, tokens = self._words(text), self._tokenizer.encode(text)
         for count, most, unit in (
@@ -102,9 +103,8 @@ class Guidance:
     def read(self, prefix: Prefix, row: Int[np.ndarray, "L"], gains: Float[np.ndarray, "L"]) -> tuple[str, list[Word]]:
         """A row's caption and its words. Those of the prefix are the user's, so they are certain."""
         special, prefix_length = self._tokenizer.special, len(prefix.tokens)
-        said = list(
-            itertools.takewhile(lambda token: token not in (special.pad, special.end), row[prefix_length:].tolist())
-        )
+        rest = row[prefix_length:].tolist()
+        said = list(itertools.takewhile(lambda token: token not in (special.pad, special.end), rest))
         words, used = [Word(word, 1.0) for word in self._words(prefix.text)], 0
         for word, size in self._tokenizer.spell(said)[: self._max_words - len(words)]:
             words.append(Word(word, min(math.exp(gains[prefix_length + used :][:size].sum()), 1.0)))
@@ -114,7 +114,8 @@ class Guidance:
 
     def _continued(self, prefix: Prefix, tokens: Sequence[int]) -> str:
         before, after = (b"".join(self._spelt[token] for token in some) for some in (prefix.tokens[-1:], tokens[:1]))
-        rest = (" " * (before[-1:].isspace() or after[:1].isspace()) + self._plain.caption(tokens)).rstrip()
+        gap = " " if before[-1:].isspace() or after[:1].isspace() else ""
+        rest = (gap + self._plain.caption(tokens)).rstrip()
         last = prefix.text.split()[-1]
         if self._tokenizer.by_character:
             rest = close_gaps(last + rest[:2])[len(last) :] + rest[2:]

@@ -35,8 +35,8 @@ class SearchOptions:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "SearchOptions":
-        config, decode = recipe.config, recipe.config.decode
-        frozen = config.model.backbone.frozen
+        decode = recipe.config.decode
+        frozen = recipe.config.model.backbone.frozen
         return cls(decode.beam_size, recipe.max_tokens, decode.length_penalty, frozen, recipe.tokenizer.special)
 
 

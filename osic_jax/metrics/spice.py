@@ -51,7 +51,8 @@ def spice(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float
         for i, (caption, texts) in enumerate(zip(ptb_tokenize(captions), references, strict=True))
     ]
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "captions.json")).write_text(json.dumps(images))
+        file = Path(folder, "captions.json")
+        file.write_text(json.dumps(images))
         jars = os.pathsep.join(map(str, [_JAR, *corenlp_jars()]))
         program = ["-Xmx8G", "-cp", jars, "edu.anu.spice.SpiceScorer", str(file)]
         with run_java(program, _PATIENCE + _PATIENCE_A_CAPTION * len(truths)) as java:

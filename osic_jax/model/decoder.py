@@ -97,9 +97,8 @@ class DecoderLayer(nnx.Module):
         if cache is not None:
             keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, offset, axis=3)
             values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, offset, axis=2)
-        x += dropout(
-            self.self_attention.out(attend(query, keys, values, mask=jnp.where(mask, 0.0, MASKED))), self.rate, first
-        )
+        attended = attend(query, keys, values, mask=jnp.where(mask, 0.0, MASKED))
+        x += dropout(self.self_attention.out(attended), self.rate, first)
         query = split_heads(self.cross_query(self.cross_norm(x, self.dtype)), self.heads)
         x += dropout(self.cross_out(attend(query, *image)), self.rate, second)
         return x + dropout(self.mlp(self.mlp_norm(x, self.dtype)), self.rate, third), (keys, values), query

@@ -171,7 +171,8 @@ class Checkpoints:
         self.wait()
         trees = {"params": dict(params), "optimiser": dict(optimiser)}
         if jax.process_count() > 1:  # Hosts meet through the devices, which only one thread may ask of them.
-            return self._write(step, trees, info)
+            self._write(step, trees, info)
+            return
         trees = jax.device_get(trees)
         if jax.default_backend() == "cpu":  # Those are views of memory that the next step takes over.
             trees = jax.tree.map(np.array, trees)

@@ -25,10 +25,8 @@ def read_metrics(workdir: Path) -> list[dict[str, Any]]:
     for text in path.read_bytes().splitlines() if path.exists() else ():
         try:
             line = json.loads(text)
-            if (
-                all(isinstance(value, int | float | None) for value in line.values())
-                and line["step"] + line["time"] >= 0
-            ):
+            is_numeric = all(isinstance(value, int | float | None) for value in line.values())
+            if is_numeric and line["step"] + line["time"] >= 0:
                 lines.append(line)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             continue

@@ -32,9 +32,11 @@ def open_members(
     names = [models] if models is None or isinstance(models, str | os.PathLike) else list(models)
     if not names:
         raise OsicError("The list of models is empty.")
-    members = [first := open_model(names[0], checkpoint, overrides, trust=trust, backbone=backbone, for_data=for_data)]
+    first = open_model(names[0], checkpoint, overrides, trust=trust, backbone=backbone, for_data=for_data)
+    members = [first]
     for name in names[1:]:
-        members.append(member := open_model(name, checkpoint, overrides, trust=trust, backbone=backbone))
+        member = open_model(name, checkpoint, overrides, trust=trust, backbone=backbone)
+        members.append(member)
         if _tokens(member) != _tokens(first):
             raise OsicError(
                 f"{names[0]} ({_summary(first)}) and {name} ({_summary(member)}) have different tokenizers, so they "

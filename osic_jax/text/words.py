@@ -57,9 +57,8 @@ class Vocabulary:
             raise OsicError(
                 f"No word occurs {min_count} times in the training captions. Lower --config.data.min_count."
             )
-        return Vocabulary(
-            [*self.words, *sorted(new, key=lambda word: (-counts[word], word))], by_character, orthography
-        )
+        new.sort(key=lambda word: (-counts[word], word))
+        return Vocabulary([*self.words, *new], by_character, orthography)
 
     def extends(self, other: Tokenizer) -> bool:
         return isinstance(other, Vocabulary) and self.words[: len(other)] == other.words

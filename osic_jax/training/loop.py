@@ -144,7 +144,8 @@ class Loop:
                     self.save()
                 advance(note=self._progress_note)
                 if self.patience.has_run_out:
-                    return say(f"{self.patience.stale} validations in a row were no better, so training ends here.")
+                    say(f"{self.patience.stale} validations in a row were no better, so training ends here.")
+                    return
                 # Hosts must stop at the same step, and asking them all is a wait.
                 must_stop = bool(request.signal or self.trainer.objective.failure)
                 if (logs or layout.hosts == 1) and layout.on_any_host(must_stop):
@@ -165,11 +166,8 @@ class Loop:
         # A run that ends on a streak has no steps left in which to recover.
         limit = min(self.step, 2) if self.step == self.schedule.last_step else self.options.max_skipped_steps
         if counters["skipped_in_a_row"] >= min(limit, self.options.max_skipped_steps):
-            kept = (
-                "There is no checkpoint."
-                if self.saved_step is None
-                else f"Step {self.saved_step:,} is saved and sound."
-            )
+            saved = self.saved_step
+            kept = "There is no checkpoint." if saved is None else f"Step {saved:,} is saved and sound."
             raise OsicError(
                 f"The loss or its gradient was not finite for {counters['skipped_in_a_row']} steps in a row, up to "
                 f"step {self.step:,}. {kept}\nTry --config.train.precision=float32, or a lower "

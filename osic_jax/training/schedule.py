@@ -45,7 +45,8 @@ class Schedule:
         return self.options.sampling_increase > 0 and self.options.epochs > self.options.sampling_every
 
     def learning_rate(self, step: Int[ArrayLike, ""]) -> Float[Array, ""]:
-        options, peak = self.options, self.options.learning_rate
+        options = self.options
+        peak = options.learning_rate
         warmup = optax.linear_schedule(0, 1, self.warmup_steps)(step + 1) if self.warmup_steps else 1
         if options.schedule == "cosine":
             cosine = optax.cosine_decay_schedule(peak, max(1, self.planned_steps - self.warmup_steps))

@@ -44,7 +44,8 @@ def cover(
 ) -> Coverage:
     """The images to score, of those that the file at `path` has `captions` for."""
     whole = whole_split(dataset, split, source, captions)
-    expected, names, label = whole.records, whole.splits, whole.label
+    expected = whole.records
+    label = whole.label
     scope = source if label == "all" else f"the {label} split of {source}"
     scored = [record for record in expected if record.id in captions]
     if not scored:
@@ -53,7 +54,7 @@ def cover(
         share = f"{len(missing):,} of the {len(expected):,} images of {scope}"
         gap = f"{path} is missing {share}: {_some(missing)}."
         if not subset:
-            choose = " choose one split with --split," if len(names) > 1 and split is None else ""
+            choose = " choose one split with --split," if len(whole.splits) > 1 and split is None else ""
             raise OsicError(f"{gap}\nCaption them,{choose} or pass --subset to score only the rest.")
         warn(f"{gap} These scores are for the other {len(scored):,} only.")
     if len(scored) < len(captions):

@@ -42,8 +42,8 @@ def _inputs(
 
 def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequence[TrainedModel] = ()) -> list[str]:
     """With `others`, the captions are those of the ensemble."""
-    recipe, config, layout = model.recipe, model.recipe.config, Layout()
-    images, compute = [record.image for record in records], inference_compute(config, layout.device)
+    recipe, layout = model.recipe, Layout()
+    images, compute = [record.image for record in records], inference_compute(recipe.config, layout.device)
     say(f"Captioning {len(images):,} images on {describe_devices()}, in {compute.dtype}.")
     ensemble = Ensemble([(member.recipe, member.params) for member in (model, *others)])
     with explaining_out_of_memory("Lower --config.decode.batch_size."):

@@ -13,7 +13,8 @@ _ALWAYS = {"embed_norm": True, "mean": (0.48145466, 0.4578275, 0.40821073), "std
 
 
 def preset(name: str) -> Fields | None:
-    return (size := tower.preset("clip[_-]vit", name)) and size | _USUAL | _ALWAYS
+    size = tower.preset("clip[_-]vit", name)
+    return size | _USUAL | _ALWAYS if size else None
 
 
 def describe(settings: Settings) -> Fields:

@@ -13,7 +13,8 @@ _ALWAYS = {"class_token": False}
 
 
 def preset(name: str) -> Fields | None:
-    return (size := tower.preset("siglip", name)) and size | _USUAL | _ALWAYS
+    size = tower.preset("siglip", name)
+    return size | _USUAL | _ALWAYS if size else None
 
 
 def describe(settings: Settings) -> Fields:

@@ -171,7 +171,7 @@ def _read(options: DataOptions, download: bool) -> _Contents:
     contents = chosen[0]
     if not contents.entries:
         first = "".join(f"\n{problem.where}: {problem.what}" for problem in contents.problems[:3])
-        read_by = f", as {options.format} reads it" * is_code(options.format)
+        read_by = f", as {options.format} reads it" if is_code(options.format) else ""
         raise OsicError(f"{contents.files[0]} holds no image with a caption{read_by}.{first}")
     if not contents.has_images() and not is_code(options.format):
         explain.require_file_names(contents.entries, options)
@@ -200,7 +200,8 @@ def _doubt_the_encoding(contents: _Contents, options: DataOptions) -> None:
 
 def _read_source(source: Source, images: Path | None, options: DataOptions) -> _Contents:
     contents = _Contents(source.format, list(source.files), images)
-    entries, problems = contents.entries, contents.problems
+    entries = contents.entries
+    problems = contents.problems
     named = {split for _, split in source.files.values()}
     with progress("Reading captions", len(source.files), hidden=len(source.files) < 4) as advance:
         for file, (format, split) in source.files.items():
@@ -219,7 +220,7 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
                     contents.uncaptioned.append(Record(own_id, ImageFile(entry.name), (), row_id=entry.row_id))
             advance()
     if others := [os.path.relpath(file, source.root) for file in source.passed_over]:
-        contents.notes.append(f"Not read: {', '.join(others[:5])}{', ...' * (len(others) > 5)}.")
+        contents.notes.append(f"Not read: {', '.join(others[:5])}{', ...' if len(others) > 5 else ''}.")
     lists = []
     if not any(entry.split for entry in entries):
         folders = [source.root, *(file.parent for file in source.files if file != source.root)]

@@ -118,8 +118,10 @@ def format_of_file(path: Path, options: DataOptions) -> str:
         raise OsicError(f"{path} is empty. Download or export it again.")
     if options.format != "auto":
         return options.format
-    if start.startswith(b"PAR1") or start[257:] == b"ustar":
-        return "parquet" if start.startswith(b"PAR1") else "webdataset"
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    if start[257:] == b"ustar":
+        return "webdataset"
     format, fit = _detect(path, options)
     if fit < Fit.MAYBE and any(path in (names, *texts) for names, texts in lines.find(path, options).items()):
         return "lines"
@@ -133,7 +135,8 @@ def _detect(path: Path, options: DataOptions) -> tuple[str, Fit]:
             return name, reader.fit(path, options) if reader.fit else Fit.SURE
     best = "", Fit.NO
     # The first caption alone may be longer than the first look.
-    for size in (PEEK_BYTES, 64 * PEEK_BYTES)[: 1 + (path.stat().st_size > PEEK_BYTES)]:
+    sizes = [PEEK_BYTES, 64 * PEEK_BYTES] if path.stat().st_size > PEEK_BYTES else [PEEK_BYTES]
+    for size in sizes:
         head, tail = peek(path, options.encoding, size)
         for name, reader in allowed.items():
             if reader.detect and (name in ("karpathy", "coco", "json") or not is_json(head)):
@@ -165,7 +168,8 @@ def _in_folder(root: Path, options: DataOptions) -> Iterator[list[Source]]:
             yield _families(sure, root, options)
             return
     if maybe := [candidate for candidate in candidates if candidate.fit == Fit.MAYBE]:
-        yield from [] if sure else [_families(maybe, root, options)]
+        if not sure:
+            yield _families(maybe, root, options)
     elif readings[0]:
         return
     elif options.format == "auto" and lines.find(root, options):

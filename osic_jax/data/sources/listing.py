@@ -63,7 +63,8 @@ class Listing:
         self.problems: list[DataFault] = []
         self.notes: list[str] = []
         self.encodings: list[str] = []
-        self._at = file, file if file.is_dir() else file.parent
+        self._file = file
+        self._folder = file if file.is_dir() else file.parent
         self._entries: dict[tuple[str, str], Entry] = {}
         self._counted: dict[str, list[str]] = {}
         for item in items:
@@ -95,38 +96,58 @@ class Listing:
             key, name = image.name, example.name
         entry = self._entries.get((key, split))
         if entry is None:
-            entry = Entry(name, *self._at, example.where, example.id, split, [], image, example.group, example.row_id)
+            entry = Entry(
+                name,
+                self._file,
+                self._folder,
+                example.where,
+                example.id,
+                split,
+                [],
+                image,
+                example.group,
+                example.row_id,
+            )
             self._entries[key, split] = entry
         return entry
 
     def _caption(self, entry: Entry, value: object, where: str, depth: int = 0) -> None:
         """Adds a caption, or each of a list of them."""
-        fault = "empty caption for {}"
+        name = entry.name or "the image"
+        fault = ""
         if isinstance(value, str):
-            if len(value) > LONGEST_CAPTION:
-                raise OsicError(f"{where}: a caption is over the limit of {LONGEST_CAPTION:,} characters. Shorten it.")
-            text = value.replace("\0", "").strip()
-            if not text.isascii():
-                text = _LONE_SURROGATE.sub("\ufffd", unicodedata.normalize("NFC", text))
+            text = _tidy_caption(value, where)
             if text in MISSING:
-                fault = f"the caption of {{}} is {text}, a missing value, so it is left out"
+                fault = f"the caption of {name} is {text}, a missing value, so it is left out"
             elif text:
-                return entry.captions.append(text)
+                entry.captions.append(text)
+            else:
+                fault = f"empty caption for {name}"
         elif depth > 8 or isinstance(value, bool | bytes):
-            fault = "the caption of {} is not text"
+            fault = f"the caption of {name} is not text"
         elif isinstance(value, list | tuple) and value:
             for item in value:
                 self._caption(entry, item, where, depth + 1)
-            return None
         elif isinstance(value, dict):
             if flags := [flag for flag in meaning("flag", map(str, value)) if is_true(value[flag])]:
-                return self._add(flagged(where, flags[0]))
-            if key := caption_key(value):
-                return self._caption(entry, value[key], where, depth + 1)
-            fault = "the caption of {} is not text"
+                self._add(flagged(where, flags[0]))
+            elif key := caption_key(value):
+                self._caption(entry, value[key], where, depth + 1)
+            else:
+                fault = f"the caption of {name} is not text"
         elif isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-            return entry.captions.append(str(value))
-        return self.problems.append(DataFault(where, fault.format(entry.name or "the image")))
+            entry.captions.append(str(value))
+        else:
+            fault = f"empty caption for {name}"
+        if fault:
+            self.problems.append(DataFault(where, fault))
+
+
+def _tidy_caption(text: str, where: str) -> str:
+    if len(text) > LONGEST_CAPTION:
+        raise OsicError(f"{where}: a caption is over the limit of {LONGEST_CAPTION:,} characters. Shorten it.")
+    text = text.replace("\0", "").strip()
+    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", unicodedata.normalize("NFC", text))
 
 
 def tidy_name(name: str) -> str:

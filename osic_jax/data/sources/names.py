@@ -78,7 +78,7 @@ def caption_key(item: Mapping[Any, Any]) -> str | None:
 
 def quoted(names: Sequence[str]) -> str:
     """For a message."""
-    return ", ".join(repr(name[:40]) for name in names[:_MOST_QUOTED]) + ", ..." * (len(names) > _MOST_QUOTED)
+    return ", ".join(repr(name[:40]) for name in names[:_MOST_QUOTED]) + (", ..." if len(names) > _MOST_QUOTED else "")
 
 
 def names_an_image(value: object) -> bool:

@@ -57,7 +57,8 @@ def softmax(scores: Float[Array, "*B Q K"], bias: Float[Array, "*#B Q K"], mask:
 def _softmax_backward(kept: tuple[Array, Array], gradient: Array) -> tuple[Array, Array, None]:
     weights, bias = kept
     # Centring changes nothing where the weights sum to 1. It gives XLA the pattern that it makes one kernel of.
-    centred = (wide := gradient.astype(jnp.float32)) - wide.mean(-1, keepdims=True)
+    wide = gradient.astype(jnp.float32)
+    centred = wide - wide.mean(-1, keepdims=True)
     scores = weights * (centred - (weights * centred).sum(-1, keepdims=True))
     scores = optimization_barrier(scores.astype(weights.dtype))
     return scores, _sum_to(scores, bias.shape), None

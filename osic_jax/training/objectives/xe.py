@@ -83,9 +83,8 @@ class CrossEntropy(Objective):
         (noise_key,) = split(key, 1)
         encoder_key, sampling_key, decoder_key = split(noise_key, 3)
 
-        memory = model.encode(
-            batch.inputs, encoder_key, PatchDropout(image_keys(key, len(batch.images)), options.cells)
-        )
+        patch_dropout = PatchDropout(image_keys(key, len(batch.images)), options.cells)
+        memory = model.encode(batch.inputs, encoder_key, patch_dropout)
         image = model.decoder.read(memory)
         inputs = self._inputs(model.decoder, image, batch, sampling_key)
         logits = teacher_forced(model.decoder, image, inputs, captions.positions, decoder_key, self._unpacked)

@@ -55,9 +55,11 @@ def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step:
     write_trained_on(folder, recipe.trained_on)
     write_code(folder, isinstance(recipe.tokenizer, Subwords))
 
+    pixels = trial_pictures(size)
     with jax.default_matmul_precision("highest"):  # A GPU would round its factors.
-        decoded = jax.device_get(search(weights, pixels := trial_pictures(size)))
-    if not np.isfinite(log_probs := decoded.log_probs[:, 0]).all():
+        decoded = jax.device_get(search(weights, pixels))
+    log_probs = decoded.log_probs[:, 0]
+    if not np.isfinite(log_probs).all():
         raise OsicError("The model gives no finite scores, so nothing was exported.")
     check_folder(folder, pixels, list(zip(map(recipe.caption, decoded.tokens[:, 0]), log_probs, strict=True)))
 

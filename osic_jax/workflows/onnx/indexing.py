@@ -83,7 +83,8 @@ def scatter(
     graph: Graph, out: Any, x: Value, indices: Value, updates: Value, *, dimension_numbers: Any, mode: Any, **_: Any
 ) -> str:
     window, inserted, axes, x_batching, batching = dimension_numbers
-    rest = _others(first := [*x_batching, *axes], len(x.shape))
+    first = [*x_batching, *axes]
+    rest = _others(first, len(x.shape))
     if sorted(axes) != list(inserted) or [updates.shape[i] for i in window] != [x.shape[i] for i in rest]:
         raise Untranslatable("a scatter of windows")
     rows = graph.transpose(updates.name, [*_others(window, len(updates.shape)), *window])

@@ -35,7 +35,9 @@ def look_inside(
     memory = stages[-1]
     for refiner in model.refiners:
         memory = refiner(memory)
-    found: dict[str, Any] = {"correlations": [correlations(x) for x in stages + [memory] * bool(len(model.refiners))]}
+    if len(model.refiners):
+        stages.append(memory)
+    found: dict[str, Any] = {"correlations": [correlations(x) for x in stages]}
     # A user's decoder shows no attention, and a user's embedding may give tokens that are no grid.
     side = math.isqrt(memory.shape[1])
     if hasattr(model.decoder, "attention_maps") and side**2 == memory.shape[1]:

@@ -23,7 +23,8 @@ def _url(kind: str, data: io.BytesIO) -> str:
 
 
 def _encode(pixels: np.ndarray, kind: str = "png") -> str:
-    Image.fromarray(pixels).save(data := io.BytesIO(), kind, quality=85)
+    data = io.BytesIO()
+    Image.fromarray(pixels).save(data, kind, quality=85)
     return _url(kind, data)
 
 
@@ -53,7 +54,8 @@ def _axes(width: float, height: float) -> Axes:
 
 
 def _svg(axes: Axes) -> str:
-    axes.get_figure(root=True).savefig(data := io.BytesIO(), format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    data = io.BytesIO()
+    axes.get_figure(root=True).savefig(data, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
     return _url("svg+xml", data)
 
 

@@ -58,13 +58,15 @@ def _cells(record: dict[str, Any], own: Sequence[str]) -> dict[str, str]:
         against = "" if difference is None else f", {difference:+.3g} ({low:+.3g}, {high:+.3g})"
         return shown(score, "{:.4g}") + against
 
-    interval = " ({difference_low:+.1f}, {difference_high:+.1f})"
+    against = shown("CIDEr_difference", "{:+.1f}")
+    if against:
+        against += " ({difference_low:+.1f}, {difference_high:+.1f})".format(**record)
     return {
         "Row": record["row"],
         "Runs": ("{runs}" if record["runs"] == record["planned_runs"] else "{runs} of {planned_runs}").format(**record),
         **{score: shown(score) for score in ("BLEU-1", "BLEU-4", "METEOR", "ROUGE-L")},
         "CIDEr": shown("CIDEr") + shown("CIDEr_sd", " ± {:.1f}"),
-        "Against baseline": (text := shown("CIDEr_difference", "{:+.1f}")) and text + interval.format(**record),
+        "Against baseline": against,
         "p": format_p(record["difference_p"]),
         **{score: added(score) for score in own},
         "Parameters": shown("trained_parameters", "{:.2f}M", 1e-6),

@@ -34,8 +34,10 @@ def find(path: Path, options: DataOptions) -> dict[Path, list[Path]]:
                 names.append(file)
             elif lines and not is_json(head) and 10 * head.count("\0") < len(head):
                 captions.append(file)
-    if path in names or path in captions:
-        names, captions = ([path] if path in files else files for files in (names, captions))
+    if path in names:
+        names = [path]
+    elif path in captions:
+        captions = [path]
     found = {file: [text for text in captions if _key(text, root) == _key(file, root)] for file in names}
     return {file: texts for file, texts in found.items() if texts}
 
@@ -54,7 +56,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
             captions, encoding = _lines(source, options)
             each = len(captions) // len(names)
             yield Encoding(encoding)
-            yield Note(f"{source} is matched with {file.name} line by line" + f", {each} to a name" * (each > 1) + ".")
+            several = f", {each} to a name" if each > 1 else ""
+            yield Note(f"{source} is matched with {file.name} line by line{several}.")
             for number, caption in enumerate(captions):
                 if name := names[number // each].strip():
                     yield Example(name, caption, split, where=f"{source}:{number + 1}")

@@ -33,7 +33,7 @@ def read(path: Path, options: DataOptions) -> Iterator[Example]:
                 image = _as_name(Path(image), path if path.is_dir() else path.parent)
             elif isinstance(image, bytes):
                 name = name or ("" if example.id is None else str(example.id))
-                image = ImageBytes(f"{path}/{number}" + f"/{name}" * bool(name), image)
+                image = ImageBytes(f"{path}/{number}/{name}" if name else f"{path}/{number}", image)
             elif not isinstance(image, str):
                 name = name or image.name
                 if type(image) not in tried:

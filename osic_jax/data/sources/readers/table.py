@@ -50,7 +50,7 @@ def read_table(text: str, path: Path, options: DataOptions) -> Iterator[Item]:
 
 def first_line(text: str) -> str:
     line = text.lstrip().partition("\n")[0]
-    return f"its first line is {line[:_MOST_SHOWN]!r}" + "..." * (len(line) > _MOST_SHOWN)
+    return f"its first line is {line[:_MOST_SHOWN]!r}" + ("..." if len(line) > _MOST_SHOWN else "")
 
 
 def no_table(path: Path, seen: str) -> Unclear:
@@ -168,10 +168,9 @@ def find_shape(tables: Mapping[str, Iterable[Line]], options: DataOptions) -> Sh
         ]
         if headers:
             *_, minus_line, cells = max(headers)  # Right above data, then the widest, then the first.
-            below = [cells for line, cells in rows if line > -minus_line]
-            return Shape(
-                separator, _names(["", *cells] if _has_row_names(cells, below) else cells), 1 - minus_line, Fit.SURE
-            )
+            start = 1 - minus_line
+            below = [cells for line, cells in rows if line >= start]
+            return Shape(separator, _names(["", *cells] if _has_row_names(cells, below) else cells), start, Fit.SURE)
         if data and (best is None or len(data) > best[0]):
             widths, start = list(map(len, data.values())), named[0][0]
             above = [(line, cells) for line, cells in rows if line < start]
