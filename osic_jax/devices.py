@@ -107,7 +107,8 @@ class Layout:
     def __init__(self, shard_parameters: bool = False, devices: Sequence[Any] | None = None) -> None:
         # In order of host, so that a host's share of a batch is one run of rows.
         ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-        self.device, self.devices = ordered[0], len(ordered)
+        self.device = ordered[0]
+        self.devices = len(ordered)
         self.host, self.hosts = jax.process_index(), jax.process_count()
         self._mesh = jax.sharding.Mesh(np.array(ordered), ("data",), axis_types=(AxisType.Auto,))
         self._shard_parameters = shard_parameters

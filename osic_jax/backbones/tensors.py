@@ -13,7 +13,8 @@ class Tensors:
     """Moves tensors from a file's names and layouts to `converted`, which has ours. It reads only those taken."""
 
     def __init__(self, source: str, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
-        self._source, self._read = source, read
+        self._source = source
+        self._read = read
         self.left = {name: name for name in names}  # From each one's name by now to its name in the file.
         self.converted: dict[str, np.ndarray] = {}
 

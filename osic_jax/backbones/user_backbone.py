@@ -62,7 +62,8 @@ class UserBackboneConfig:
             mean, std = (colours(name, getattr(config, name)) for name in ("mean", "std"))
         except OsicError as error:
             raise OsicError(f"{component} can't be used. {error}") from error
-        size, sights = config.image_size, tuple((side, channels) for side, channels in config.sights)
+        size = config.image_size
+        sights = tuple((side, channels) for side, channels in config.sights)
         counts = [size, *(count for sight in sights for count in sight)]
         if not (sights and all(type(n) is int and n > 0 for n in counts)) or any(s % sights[-1][0] for s, _ in sights):
             raise OsicError(
@@ -102,7 +103,8 @@ def _family(component: Component) -> BackboneFamily:
 
 def starting_user_backbone(options: BackboneOptions) -> tuple[UserBackboneConfig, Weights]:
     """The option `weights` says where they are. Every other option sets a field of the config."""
-    component, fields = Component("backbone", options.name, options.options), dict(options.options)
+    component = Component("backbone", options.name, options.options)
+    fields = dict(options.options)
     family = _family(component)
     name = str(fields.pop("weights", family.weights))
     resize_filter = "bicubic"

@@ -81,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _take_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Both `--config.KEY=VALUE` and `--config.KEY VALUE`."""
-    rest, overrides = [], {}
+    rest = []
+    overrides = {}
     remaining = iter(arguments)
     for argument in remaining:
         if argument == "--":

@@ -79,7 +79,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cells(row: Mapping[str, Any], metric: str) -> tuple[str, str, str, str]:
-    score, against = format_score(metric, row["scores"].get(metric)), (row["against_baseline"] or {}).get(metric)
+    score = format_score(metric, row["scores"].get(metric))
+    against = (row["against_baseline"] or {}).get(metric)
     if against is None:
         return score, "", "", ""
     difference = format_score(metric, against["difference"], "+")

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.report import write_report
     from osic_jax.workflows.sweep import plan, results, runner, tables
 
-    config, workdir = load_config(args.config), expand_home(args.workdir)
+    config = load_config(args.config)
+    workdir = expand_home(args.workdir)
     planned, runs = plan.plan_sweep(args.sweep, config, args.overrides, args.seeds, args.split)
     metrics = extra_metrics(args)
     trust = args.trust_code or {name for own in runs.values() for name in resolve(config, own).code()}

@@ -97,7 +97,8 @@ class CachedFeatures:
 class FeatureCache:
     def __init__(self, backbone: str, shapes: Shapes, image_size: int, resize_filter: str = "bicubic") -> None:
         """`backbone` tells apart everything that computes differently: weights, architecture, precision."""
-        self._shapes, self._image_size = shapes, image_size
+        self._shapes = shapes
+        self._image_size = image_size
         self._resize_filter = resize_filter
         self._row_bytes = 2 * sum(math.prod(shape) for shape in shapes)
         key = repr((backbone, list(shapes), image_size, resize_filter, PREPROCESSING_VERSION))
@@ -168,7 +169,8 @@ class FeatureCache:
     def _damaged(self, rows: set[_Row]) -> set[_Row]:
         if not rows:
             return set()
-        buffer, damaged = np.empty(self._row_bytes, np.uint8), set()
+        buffer = np.empty(self._row_bytes, np.uint8)
+        damaged = set()
         with (
             self._rows_path.open("rb", buffering=0) as file,
             progress("Checking cached features", len(rows)) as advance,
@@ -229,7 +231,8 @@ class FeatureCache:
         index: dict[bytes, _Row],
     ) -> dict[bytes, UnreadableImage]:
         """Returns the images that failed to decode."""
-        digests, failed = list(missing), {}
+        digests = list(missing)
+        failed = {}
         with self._rows_path.open("ab") as file, progress("Extracting features", len(digests)) as advance:
             number = file.truncate(file.tell() - file.tell() % self._row_bytes) // self._row_bytes
             batches = _decoded(list(missing.values()), self._image_size, self._resize_filter, batch_size)

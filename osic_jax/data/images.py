@@ -53,7 +53,8 @@ Result = TypeVar("Result")
 class UnreadableImage(OsicError):
     def __init__(self, name: str, cause: str) -> None:
         super().__init__(name, cause)  # Both, so that it survives the trip from a loader worker.
-        self.name, self.cause = name, cause
+        self.name = name
+        self.cause = cause
 
     def __str__(self) -> str:
         return f"Cannot read {self.name}: {self.cause}."

@@ -5,7 +5,8 @@ import re
 import simplejpeg
 
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # Its marker and its length.
-_SCAN, _FIRST_METADATA = b"\xda", b"\xe0"
+_SCAN = b"\xda"
+_FIRST_METADATA = b"\xe0"
 _ALL_COEFFICIENTS = b"\x00\x3f\x00"
 _END = b"\xff\xd9"
 _LOST_DATA = re.compile(r"premature end of data segment|bad \w+ code|instead of RST|Inconsistent progression")

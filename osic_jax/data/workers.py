@@ -23,7 +23,8 @@ from osic_jax.errors import OsicError
 @contextlib.contextmanager
 def worker_processes(make: Callable[[int], Any], count: int) -> Iterator[Callable[[int], Any]]:
     """Yields `make` as it runs in an idle one of `count` processes. Call it from that many threads."""
-    context, task = multiprocessing.get_context("spawn"), cloudpickle.dumps(make)
+    context = multiprocessing.get_context("spawn")
+    task = cloudpickle.dumps(make)
     idle: queue.SimpleQueue[tuple[Connection, bool]] = queue.SimpleQueue()
     processes: list[Any] = []
 
@@ -69,7 +70,8 @@ def _serve(pipe: Connection) -> None:
     for ignored in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ignored, signal.SIG_IGN)
     with contextlib.suppress(EOFError, OSError):
-        task, make = pipe.recv_bytes(), None
+        task = pipe.recv_bytes()
+        make = None
         while True:
             number = pipe.recv()
             try:

@@ -48,7 +48,8 @@ def best_allowed_words(
     logits: Float[Array, "B N V"], count: int, written: WrittenText, rules: Rules, free: Bool[Array, "B N"]
 ) -> _Choices:
     """Strikes out those of the best that break a rule, until none does. Trying every token would cost far more."""
-    image, row = jnp.arange(free.shape[0])[:, None, None], jnp.arange(free.shape[1])[:, None]
+    image = jnp.arange(free.shape[0])[:, None, None]
+    row = jnp.arange(free.shape[1])[:, None]
     write_each = jax.vmap(lambda text, token: write(text, rules.spellings[token], rules), (None, 0))
 
     def attempt(state: tuple[Array, Any, Array]) -> tuple[Float[Array, "B N V"], _Choices, Bool[Array, ""]]:
@@ -82,18 +83,22 @@ def guided_beam_search(
     """
     step, cache, shape, special = task
     batch, beams, length = shape
-    image, prefix_length = jnp.arange(batch)[:, None], guide.prefix_length if guide else 0
+    image = jnp.arange(batch)[:, None]
+    prefix_length = guide.prefix_length if guide else 0
 
     def extend(state: _Beams) -> _Beams:
         lineage = state.lineage.at[:, :, state.position].set(jnp.arange(beams))
         logits, cache = step(state.cache, state.last, state.position, lineage)
         logits = ban(logits, state.position, special)
         # Only a row's own N best words can be among its image's N best.
-        choices, ended, written = min(beams, logits.shape[-1]), state.ended[..., None], state.written
+        choices = min(beams, logits.shape[-1])
+        ended = state.ended[..., None]
+        written = state.written
         if guide and written:
             forced = state.position < prefix_length
             values, words, after = best_allowed_words(logits, choices, written, guide.rules, ~state.ended & ~forced)
-            words, settled = jnp.where(forced, guide.prefix[state.position], words), ended | forced
+            words = jnp.where(forced, guide.prefix[state.position], words)
+            settled = ended | forced
         else:
             values, words, after = _best_words(logits, choices)
             settled = ended
@@ -105,7 +110,8 @@ def guided_beam_search(
         lengths = (state.tokens != special.pad).sum(-1, keepdims=True) + ~ended - prefix_length
         _, best = jax.lax.top_k((totals / jnp.maximum(lengths, 1) ** length_penalty).reshape(batch, -1), beams)
         parent, choice = jnp.divmod(best, choices)
-        last, log_probs = words[image, parent, choice], totals[image, parent, choice]
+        last = words[image, parent, choice]
+        log_probs = totals[image, parent, choice]
         return _Beams(
             position=state.position + 1,
             last=last,

@@ -54,7 +54,9 @@ def guided_sample(
         # The best token under Gumbel noise is a sample, and the best allowed one is a sample of the allowed.
         noise = jax.vmap(lambda key: jax.random.gumbel(jax.random.fold_in(key, state.position), logits.shape[1:]))(keys)
         noisy = nucleus(logits, temperature, top_p) + noise
-        words, written, is_certain = noisy.argmax(-1), state.written, state.ended
+        words = noisy.argmax(-1)
+        written = state.written
+        is_certain = state.ended
         if guide and written:
             forced = state.position < guide.prefix_length
             is_certain |= forced

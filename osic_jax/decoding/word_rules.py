@@ -46,8 +46,11 @@ class WrittenText(NamedTuple):
 
     @classmethod
     def empty(cls, most_words: int) -> "WrittenText":
-        code, count, no = np.uint32(0), np.int32(0), np.False_
-        words, runs = np.full(most_words, code), np.full(most_words, count)
+        code = np.uint32(0)
+        count = np.int32(0)
+        no = np.False_
+        words = np.full(most_words, code)
+        runs = np.full(most_words, count)
         fields: list[Any] = [words, runs, count, code, count, no, code, count, no]
         return cls(*fields)
 
@@ -77,7 +80,8 @@ def _finish_word(text: WrittenText, rules: Rules) -> WrittenText:
 
 def _add_character(text: WrittenText, rules: Rules) -> WrittenText:
     known = jnp.minimum(text.code, len(rules.kinds) - 1)
-    kind, folded = rules.kinds[known].astype(text.kind.dtype), rules.folded[known] + (text.code - known)
+    kind = rules.kinds[known].astype(text.kind.dtype)
+    folded = rules.folded[known] + (text.code - known)
     is_letter = (kind == Kind.LETTER) | (kind == Kind.ALONE)
     parts = (kind == Kind.SPACE) | (kind == Kind.ALONE) | (is_letter & (text.kind == Kind.ALONE))
     text = _either(parts & (text.kind != Kind.SPACE), _finish_word(text, rules), text)
@@ -92,7 +96,8 @@ def _add_character(text: WrittenText, rules: Rules) -> WrittenText:
 
 def _add_byte(text: WrittenText, byte: UInt32[Array, ""], rules: Rules) -> WrittenText:
     ones = jax.lax.clz(~byte << 24).astype(text.missing.dtype)  # Its leading ones: 0 for ASCII, 1 within a character.
-    goes_on, bits = ones == 1, byte & (jnp.uint32(0x7F) >> ones.astype(byte.dtype))
+    goes_on = ones == 1
+    bits = byte & (jnp.uint32(0x7F) >> ones.astype(byte.dtype))
     text = text._replace(
         code=jnp.where(goes_on, text.code << 6 | bits, bits),
         missing=jnp.where(goes_on, text.missing - 1, jnp.maximum(ones - 1, 0)),

@@ -80,7 +80,8 @@ class Bound:
     """An ensemble with its weights."""
 
     def __init__(self, recipes: list[list[Recipe]], models: list[list[OSIC]]) -> None:
-        self._recipes, self._models = recipes, models
+        self._recipes = recipes
+        self._models = models
         decoders = [model.decoder for group in models for model in group]
         self.decoder = _MeanDecoder(decoders, recipes[0][0].tokenizer.special)
 

@@ -42,7 +42,9 @@ def _padded(texts: Sequence[bytes], width: int) -> UInt8[np.ndarray, "rows width
 
 def _as_shown(words: Sequence[Word], shown: Sequence[str]) -> list[Word]:
     """A caption as it is shown has a capital, a stop, and its brackets, commas and "'s" joined to their words."""
-    ends, probabilities, at = list(itertools.accumulate(map(len, shown))), [1.0] * len(shown), 0
+    ends = list(itertools.accumulate(map(len, shown)))
+    probabilities = [1.0] * len(shown)
+    at = 0
     for word, probability in words if shown else ():
         probabilities[min(bisect.bisect(ends, at), len(shown) - 1)] *= probability
         at += len("".join(word.split()))
@@ -51,7 +53,9 @@ def _as_shown(words: Sequence[Word], shown: Sequence[str]) -> list[Word]:
 
 class Guidance:
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._tokenizer, self._max_words = recipe, recipe.tokenizer, recipe.config.data.max_words
+        self._recipe = recipe
+        self._tokenizer = recipe.tokenizer
+        self._max_words = recipe.config.data.max_words
         self._plain = replace(recipe, config=recipe.config.updated({"decode.sentences": False}))
         self._spelt: list[bytes] = []
         self._rules: Rules | None = None
@@ -64,7 +68,8 @@ class Guidance:
         text = text.strip()
         if re.search("[\0\ud800-\udfff]", text):
             raise OsicError(f"The prefix {text!r:.80} holds bytes that are not text. Check the terminal's encoding.")
-        words, tokens = self._words(text), self._tokenizer.encode(text)
+        words = self._words(text)
+        tokens = self._tokenizer.encode(text)
         for count, most, unit in (
             (len(words), self._max_words, "words"),
             (len(tokens), self._recipe.max_tokens, "tokens"),
@@ -82,7 +87,8 @@ class Guidance:
             raise OsicError(f"The number of words that may not repeat must be 1 or more, or 0, not {no_repeat}.")
         if not (prefix.text or no_repeat):
             return None
-        length, by_character = self._recipe.max_tokens, self._tokenizer.by_character
+        length = self._recipe.max_tokens
+        by_character = self._tokenizer.by_character
         if self._rules is None:
             self._spelt = token_bytes(self._tokenizer)
             # A token may also end a character that another began.
@@ -102,10 +108,12 @@ class Guidance:
 
     def read(self, prefix: Prefix, row: Int[np.ndarray, "L"], gains: Float[np.ndarray, "L"]) -> tuple[str, list[Word]]:
         """A row's caption and its words. Those of the prefix are the user's, so they are certain."""
-        special, prefix_length = self._tokenizer.special, len(prefix.tokens)
+        special = self._tokenizer.special
+        prefix_length = len(prefix.tokens)
         rest = row[prefix_length:].tolist()
         said = list(itertools.takewhile(lambda token: token not in (special.pad, special.end), rest))
-        words, used = [Word(word, 1.0) for word in self._words(prefix.text)], 0
+        words = [Word(word, 1.0) for word in self._words(prefix.text)]
+        used = 0
         for word, size in self._tokenizer.spell(said)[: self._max_words - len(words)]:
             words.append(Word(word, min(math.exp(gains[prefix_length + used :][:size].sum()), 1.0)))
             used += size

@@ -43,11 +43,14 @@ class SplitDecoder:
     """Finds the best caption of every image of a split exactly once, on all devices and hosts."""
 
     def __init__(self, bind: Bind, recipe: Recipe, options: SearchOptions, layout: Layout) -> None:
-        self._search, self._recipe, self._layout = make_search(bind, options, layout.whole), recipe, layout
+        self._search = make_search(bind, options, layout.whole)
+        self._recipe = recipe
+        self._layout = layout
 
     def __call__(self, params: Any, inputs: Inputs, count: int) -> list[str | None]:
         """None stands for an image whose scores weren't finite."""
-        layout, config = self._layout, self._recipe.config
+        layout = self._layout
+        config = self._recipe.config
         size = -(-min(config.decode.batch_size, count) // layout.devices) * layout.devices
         batches = OrderedBatches(inputs, count, size, layout.host, layout.hosts)
         workers = min(loader_workers(config.data.workers, inputs), count // _IMAGES_WORTH_A_WORKER)

@@ -58,7 +58,8 @@ class Synonyms:
         words = [self._singular.get(word, word) for word in tokenize(caption)]
         if "toilet" in words:
             words = [word for word in words if word != "seat"]
-        found, start = [], 0
+        found = []
+        start = 0
         while start < len(words):
             phrases = (tuple(words[start : start + length]) for length in range(self._longest, 0, -1))
             phrase = next((phrase for phrase in phrases if phrase in self._meaning), (words[start],))

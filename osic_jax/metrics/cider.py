@@ -40,13 +40,16 @@ class CiderD:
         lengths = _lengths(captions)
         words = np.fromiter(map(numbering.__getitem__, itertools.chain.from_iterable(captions)), np.int32)
         if end_token:
-            words, lengths = np.insert(words, lengths.cumsum(), _END), lengths + 1
+            words = np.insert(words, lengths.cumsum(), _END)
+            lengths = lengths + 1
 
         self._end_token = end_token
         self._ids = dict(numbering)
         self._radix = len(numbering) + 2  # The last digit stands for any word that no reference has.
-        self._counts, self._first_reference = counts, counts.cumsum() - counts
-        self._lengths, self._first_word = lengths, (lengths + 1).cumsum() - (lengths + 1)
+        self._counts = counts
+        self._first_reference = counts.cumsum() - counts
+        self._lengths = lengths
+        self._first_word = (lengths + 1).cumsum() - (lengths + 1)
         self._words = np.insert(words, lengths.cumsum(), _PAST_REFERENCE)
         self._weigh_references(words)
 
@@ -60,7 +63,9 @@ class CiderD:
         self._tables: list[_Slots] = []
         self._squared_idfs: list[Float[np.ndarray, "slots"]] = []
         # `grams` numbers the n-gram that starts `at` each position, the rare ones too.
-        at, grams, slots = np.arange(len(words)), words.astype(np.int64), np.arange(self._radix)
+        at = np.arange(len(words))
+        grams = words.astype(np.int64)
+        slots = np.arange(self._radix)
         kinds = slots
         for order in range(_ORDERS):
             if order:
@@ -162,7 +167,8 @@ class CiderD:
 
     def _look_up(self, padded: Int[np.ndarray, "L+3 n"], lengths: Int[np.ndarray, "n"]) -> Float[np.ndarray, "O L n"]:
         """The squared idf of the n-gram that starts at each position, and 0 where none fits."""
-        n, longest = len(lengths), len(padded) - _ORDERS + 1
+        n = len(lengths)
+        longest = len(padded) - _ORDERS + 1
         fits = (np.arange(_ORDERS)[:, None] + np.arange(longest))[..., None] < lengths
         squared_idf = fits.reshape(_ORDERS, -1) * np.log(len(self._counts)) ** 2
         # Read as unsigned, padding is as unknown as an unknown word.

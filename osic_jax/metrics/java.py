@@ -39,7 +39,9 @@ class Conversation:
     """Threads do the reading and the writing, so that a full or silent pipe never blocks the caller."""
 
     def __init__(self, process: subprocess.Popen[bytes], log: IO[bytes], patience: float) -> None:
-        self._process, self._log, self._patience = process, log, patience
+        self._process = process
+        self._log = log
+        self._patience = patience
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._write, args=[process.stdin], daemon=True).start()
@@ -107,7 +109,8 @@ def find_java() -> str:
 @contextlib.contextmanager
 def run_java(arguments: Sequence[str], patience: float) -> Iterator[Conversation]:
     """Starts Java and stops it on leaving. `patience` is the longest wait for one line, in seconds."""
-    java, environment = find_java(), dict(os.environ)
+    java = find_java()
+    environment = dict(os.environ)
     if "_JAVA_OPTIONS" in environment:  # It overrides the command line.
         environment["_JAVA_OPTIONS"] += " " + " ".join(_PROPERTIES)
     # In containers that share /tmp, performance data causes warnings on stdout, among the answers.

@@ -64,7 +64,8 @@ def _ask_meteor(java: Conversation, captions: Sequence[str], references: Sequenc
     # One score an image, and then the score of the whole set, which is not their mean.
     answers = [java.read_line() for _ in range(len(captions) + 1)]
     try:
-        score, counts = float(answers[-1]), np.array([line.split() for line in lines], float)
+        score = float(answers[-1])
+        counts = np.array([line.split() for line in lines], float)
     except ValueError:
         raise JavaError(f"Java answered {answers[-1]!r} in place of a score") from None
     # A caption that matches a reference from end to end adds no chunk to the set's.
@@ -75,7 +76,10 @@ def _ask_meteor(java: Conversation, captions: Sequence[str], references: Sequenc
 def _meteor_formula(sums: Float[np.ndarray, "*sets 23"]) -> Float[np.ndarray, "*sets"]:
     """The jar's counts come in pairs, for caption and reference: words, function words, each kind of match among
     content words and among function words, and, after the number of chunks, matched words."""
-    words, function, chunks, matched = sums[..., :2], sums[..., 2:4], sums[..., 20], sums[..., 21:]
+    words = sums[..., :2]
+    function = sums[..., 2:4]
+    chunks = sums[..., 20]
+    matched = sums[..., 21:]
     matches = sums[..., 4:20].reshape(*chunks.shape, 4, 2, 2)
     weighted = np.einsum("...mfs,m,f->...s", matches, _MATCH_WEIGHTS, [_DELTA, 1 - _DELTA])
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -25,7 +25,8 @@ def measure_own(
     taken: Collection[str] = (),
 ) -> dict[str, dict[str, float | Tally | None]]:
     """Each one's scores, with None for one that isn't finite."""
-    taken, gave = {*SCORES, *taken, "metrics"}, {}
+    taken = {*SCORES, *taken, "metrics"}
+    gave = {}
     for component, measure in load_own(names).items():
         with blaming(str(component)):
             found = measure(list(captions), [list(texts) for texts in references], list(images))

@@ -36,7 +36,8 @@ class Tally(NamedTuple):
 
     def resampled(self, resamples: int) -> Float[np.ndarray, "resamples"]:
         """The score of each resample of the images. The draws are seeded, and so the same for every tally."""
-        rng, images = np.random.default_rng(0), len(self.counts)
+        rng = np.random.default_rng(0)
+        images = len(self.counts)
         step = max(1, _DRAWN_AT_ONCE // images)
         sizes = (min(step, resamples - start) for start in range(0, resamples, step))
         return np.concatenate([self.formula(_times_drawn(rng, size, images) @ self.counts) for size in sizes])

@@ -44,7 +44,8 @@ def parse_results(text: str, path: Path) -> list[Result]:
 
 def _parse(text: str) -> list[Any]:
     decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
-    values, end = [], 0
+    values = []
+    end = 0
     while found := _NOT_SPACE.search(text, end):
         value, end = decoder.raw_decode(text, found.start())
         values.append(value)
@@ -88,7 +89,8 @@ def _result(entry: Any, where: str) -> Result:
         raise OsicError(f'{where}: no "image_id" in {_show(entry)}. {_SHAPE}')
     if "caption" not in entry:
         raise OsicError(f'{where}: no "caption" in {_show(entry)}. {_SHAPE}')
-    image_id, caption = entry[id_key], entry["caption"]
+    image_id = entry[id_key]
+    caption = entry["caption"]
     if isinstance(image_id, float) and image_id.is_integer() and abs(image_id) < 2**53:
         image_id = int(image_id)  # Data frames write 42.0.
     if isinstance(image_id, bool) or not isinstance(image_id, int | str):

@@ -20,7 +20,8 @@ _DANGLING_BEFORE_ON = frozenset(
 
 def bootstrap_interval(scores: Float[np.ndarray, "n"]) -> list[float]:
     """The middle 95% of the mean over resampled images. Sorting makes it independent of their order."""
-    rng, scores = np.random.default_rng(0), np.sort(scores)
+    rng = np.random.default_rng(0)
+    scores = np.sort(scores)
     means = [rng.choice(scores, len(scores)).mean() for _ in range(INTERVAL_RESAMPLES)]
     return np.percentile(means, [2.5, 97.5]).tolist()
 

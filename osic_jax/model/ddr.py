@@ -62,7 +62,8 @@ class DDR(nnx.Module):
         rngs: nnx.Rngs,
         channel_scale: str = "tokens",
     ) -> None:
-        self.mode, self.rate = mode, dropout
+        self.mode = mode
+        self.rate = dropout
         if mode != "channel":
             self.spatial = SpatialRefiner(width, heads, rngs)
         if mode != "spatial":

@@ -67,7 +67,9 @@ def lineage_mask(lineage: Int[Array, "B N L"], position: Int[Array, ""]) -> Bool
 
 class DecoderLayer(nnx.Module):
     def __init__(self, width: int, heads: int, hidden: int, rate: float, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.heads, self.rate, self.dtype = heads, rate, compute.dtype
+        self.heads = heads
+        self.rate = rate
+        self.dtype = compute.dtype
         self.self_norm = LayerNorm(width)
         self.self_attention = SelfAttention(width, heads, compute, rngs)
         self.cross_norm = LayerNorm(width)
@@ -117,7 +119,9 @@ class Decoder(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        self.width, self.rate, self.compute = width, dropout, compute
+        self.width = width
+        self.rate = dropout
+        self.compute = compute
         self.words = nnx.Param(width**-0.5 * rngs.normal((vocabulary_size, width)))
         self.word_bias = nnx.Param(jnp.zeros(vocabulary_size))
         self.layers = nnx.List([DecoderLayer(width, heads, hidden, dropout, compute, rngs) for _ in range(layers)])
@@ -144,7 +148,8 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "B P D"], list[Float[Array, "B H P d"]]]:
         mask = packed_mask(positions)
         first, *keys = split(key, 1 + len(self.layers))
-        x, queries = dropout(self._embed(tokens, positions), self.rate, first), []
+        x = dropout(self._embed(tokens, positions), self.rate, first)
+        queries = []
         for layer, layer_image, layer_key in zip(self.layers, image, keys, strict=True):
             x, _, query = layer(x, layer_image, mask[:, None], layer_key)
             queries.append(query)

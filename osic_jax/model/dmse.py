@@ -32,7 +32,8 @@ class DMSE(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ) -> None:
-        self.merge, self.grid = merge, sights[-1][0]
+        self.merge = merge
+        self.grid = sights[-1][0]
         inputs = [c * (side // self.grid) ** 2 if merge == "patch" else c for side, c in sights]
         joined = len(sights) * width
         self.embeds = nnx.List([linear(channels, width, compute, rngs) for channels in inputs])

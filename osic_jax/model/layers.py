@@ -142,7 +142,8 @@ def attend(
 
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.heads, self.kernel = heads, compute.attention
+        self.heads = heads
+        self.kernel = compute.attention
         self.qkv = linear(width, 3 * width, compute, rngs)
         self.out = linear(width, width, compute, rngs)
 

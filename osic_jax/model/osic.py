@@ -73,7 +73,8 @@ class OSICConfig:
 
 
 def _embedding(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> Any:
-    sights, width = list(config.backbone.sights), config.width
+    sights = list(config.backbone.sights)
+    width = config.width
     if is_code(config.embedding):
         component = Component("embedding", config.embedding, config.embedding_options)
         return UserEmbedding(str(component), component.make(sights, width, rngs=rngs), width)

@@ -74,7 +74,9 @@ def _is_not_about_a_checkpoint(record: logging.LogRecord) -> bool:
 def _quietly() -> Iterator[None]:
     """orbax logs the tracebacks of errors that it also raises, and that we explain."""
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
-    levels, hook, threads = [logger.level for logger in loggers], sys.unraisablehook, set(threading.enumerate())
+    levels = [logger.level for logger in loggers]
+    hook = sys.unraisablehook
+    threads = set(threading.enumerate())
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     # After a failure, each write that was still under way prints one too.
@@ -109,7 +111,8 @@ def _wait_until_idle() -> None:
 
 def _read_item(folder: Path) -> dict[str, Any]:
     # Through the handler, which unlike a Checkpointer doesn't wait for the other hosts.
-    handler, path = ocp.PyTreeCheckpointHandler(), epath.Path(folder)
+    handler = ocp.PyTreeCheckpointHandler()
+    path = epath.Path(folder)
     with _quietly():
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), handler.metadata(path).tree)
         return handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
@@ -183,7 +186,8 @@ class Checkpoints:
     def wait(self, only_if_done: bool = False) -> None:
         """For the checkpoint that is being written. Raises if that failed."""
         if self._writing and (self._writing.done() or not only_if_done):
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             writing.result()
 
     def _write(self, step: int, trees: dict[str, Any], info: Mapping[str, Any]) -> None:
@@ -224,7 +228,8 @@ class Checkpoints:
 
     def _restore(self, step: int, with_optimiser: bool) -> Checkpoint:
         """Into host memory, so that it doesn't matter which devices saved it."""
-        folder, info = self._path / str(step), self.info(step)
+        folder = self._path / str(step)
+        info = self.info(step)
         trees: dict[str, Any] = {"params": {}, "optimiser": {}}
         try:
             for name in ("params", "optimiser") if with_optimiser else ("params",):

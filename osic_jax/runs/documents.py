@@ -86,7 +86,8 @@ def read_config(folder: Path) -> Config:
 
 
 def read_recipe(folder: Path, trust: Trust) -> Recipe:
-    config, stored = read_config(folder), read_document(folder / "config.json")
+    config = read_config(folder)
+    stored = read_document(folder / "config.json")
     require_trust(config.code("model"), trust, folder)
     for component in config.components("model"):
         component.load()

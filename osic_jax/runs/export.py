@@ -123,7 +123,8 @@ def _checked_files(source: Source, name: str) -> PretrainedFiles:
 
 def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> tuple[int, dict[str, Any]]:
     """The step and the weights. `backbone` is a folder that has a backbone which would otherwise come from the hub."""
-    about, file = read_document(folder / "export.json"), folder / "model.safetensors"
+    about = read_document(folder / "export.json")
+    file = folder / "model.safetensors"
     if not file.is_file() or _sha256(file) != about.get("sha256"):
         raise OsicError(f"{file} is missing or damaged. Copy or export it again.")
     with unless_edited(folder / "export.json"):

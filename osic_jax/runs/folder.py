@@ -99,10 +99,8 @@ class RunFolder:
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Held by the one process that trains here."""
-        is_new, busy = (
-            not self.path.exists(),
-            f"Another process is training in {self}. Stop it, or choose another --workdir.",
-        )
+        is_new = not self.path.exists()
+        busy = f"Another process is training in {self}. Stop it, or choose another --workdir."
         held = contextlib.ExitStack()
         try:
             held.enter_context(locked(self.inside(".lock"), busy, wait=False))

@@ -32,7 +32,8 @@ class _Unbuilt:
     """Spares drawing a backbone that will be replaced. It takes as many keys, so the head's weights stay the same."""
 
     def __init__(self, backbone: BackboneConfig) -> None:
-        self.sights, self._backbone = backbone.sights, backbone
+        self.sights = backbone.sights
+        self._backbone = backbone
 
     def build(self, compute: Compute, rngs: nnx.Rngs) -> nnx.Module:
         blueprint: Blueprint[Any] = Blueprint(lambda rngs: self._backbone.build(compute, rngs))

@@ -78,7 +78,8 @@ def read_evaluations(run: RunFolder) -> dict[str, Evaluation]:
 def current_evaluation(run: RunFolder, split: str | None) -> Evaluation | None:
     """One of the best checkpoint, made with the run's own data and decoding. With no `split`, any split's."""
     for name, evaluation in read_evaluations(run).items():
-        config, scores = run.config(), evaluation.scores
+        config = run.config()
+        scores = evaluation.scores
         expected = (run.checkpoints.best(), config.data.path, config.decode.beam_size, config.decode.length_penalty)
         found = tuple(map(scores.get, ("step", "data", "beam_size", "length_penalty")))
         if split in (None, name) and found == expected:

@@ -37,7 +37,8 @@ def _with_more_merges(inner: tokenizers.Tokenizer, texts: Sequence[str], min_cou
     """Goes on learning where `inner` stopped. The library starts from characters, so each token stands in as one."""
     parts = Counter(part for text in texts for part, _ in inner.pre_tokenizer.pre_tokenize_str(text))
     spelt = {"".join(chr(_PRIVATE_USE + t.id) for t in inner.model.tokenize(part)): n for part, n in parts.items()}
-    ids, learner = inner.get_vocab(), tokenizers.Tokenizer(models.BPE())
+    ids = inner.get_vocab()
+    learner = tokenizers.Tokenizer(models.BPE())
     pieces = sorted(ids, key=ids.__getitem__)
     learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     size = len(set("".join(spelt))) + _MOST_NEW_TOKENS
@@ -62,7 +63,10 @@ class Subwords:
         self, inner: tokenizers.Tokenizer, learnt: bool, by_character: bool = False, tokens_a_word: float = 1.0
     ) -> None:
         """One that is not `learnt` is the user's, and never gains a token."""
-        self._inner, self.learnt, self.by_character, self._tokens_a_word = inner, learnt, by_character, tokens_a_word
+        self._inner = inner
+        self.learnt = learnt
+        self.by_character = by_character
+        self._tokens_a_word = tokens_a_word
         self.turkish = False
         inner.no_padding()
         inner.no_truncation()

@@ -39,7 +39,8 @@ class Vocabulary:
         self, words: Sequence[str] = SPECIAL_WORDS, by_character: bool = False, orthography: Orthography = Orthography()
     ) -> None:
         """`words` is in id order, and opens with the special tokens."""
-        self.words, self.by_character = list(words), by_character
+        self.words = list(words)
+        self.by_character = by_character
         self.orthography = orthography
         self.turkish = orthography.turkish
         self._written = [_BRACKET.sub(lambda match: _BRACKETS[match[0]], word) for word in words]

@@ -20,7 +20,8 @@ class Schedule:
 
     @classmethod
     def of(cls, config: Config, images: int) -> "Schedule":
-        train, steps_per_epoch = config.train, images // config.train.batch_size
+        train = config.train
+        steps_per_epoch = images // config.train.batch_size
         for name in ("epochs", "warmup_epochs", "sampling_every"):
             if getattr(train, name) * steps_per_epoch > LARGEST:
                 raise OsicError(f"train.{name}={getattr(train, name):,} comes to more than {LARGEST:,} steps.")

@@ -125,7 +125,8 @@ def match_results(
 
 def _match(results: Sequence[Result], path: Path, dataset: Dataset, source: str) -> dict[_Id, str]:
     """Each result's caption under the id of its record."""
-    names, records = [result.image_id for result in results], _records(dataset, dataset.splits)
+    names = [result.image_id for result in results]
+    records = _records(dataset, dataset.splits)
     captioned = {record.id for record in records}
     # Official results files cover every image, even one whose references were all flagged.
     records += {record.id: record for record in dataset.uncaptioned if record.id not in captioned}.values()

@@ -29,7 +29,8 @@ def _inputs(
     recipes: Sequence[Recipe], params: Mapping[str, Any], compute: Compute, images: Sequence[ImageSource]
 ) -> Inputs:
     """For models that share a backbone. If they take different features, pixels let it run once."""
-    first, features = recipes[0], None
+    first = recipes[0]
+    features = None
     if all(
         recipe.config.model.backbone.frozen
         and recipe.config.data.cache_features
@@ -42,8 +43,10 @@ def _inputs(
 
 def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequence[TrainedModel] = ()) -> list[str]:
     """With `others`, the captions are those of the ensemble."""
-    recipe, layout = model.recipe, Layout()
-    images, compute = [record.image for record in records], inference_compute(recipe.config, layout.device)
+    recipe = model.recipe
+    layout = Layout()
+    images = [record.image for record in records]
+    compute = inference_compute(recipe.config, layout.device)
     say(f"Captioning {len(images):,} images on {describe_devices()}, in {compute.dtype}.")
     ensemble = Ensemble([(member.recipe, member.params) for member in (model, *others)])
     with explaining_out_of_memory("Lower --config.decode.batch_size."):

@@ -78,7 +78,8 @@ def preset(family: str, name: str) -> dict[str, Any] | None:
 def describe(settings: Settings, epsilon: float, activation: str, patch: int = 16) -> dict[str, Any]:
     """transformers leaves out what equals its defaults, and three of those differ by family."""
     require(settings, num_channels=3, qkv_bias=True)
-    width, heads = count(settings, "hidden_size", 768), count(settings, "num_attention_heads", 12)
+    width = count(settings, "hidden_size", 768)
+    heads = count(settings, "num_attention_heads", 12)
     if width % heads:
         raise OsicError(f"Its {heads} heads don't divide its width of {width}.")
     return geometry(count(settings, "image_size", 224), count(settings, "patch_size", patch)) | {

@@ -86,7 +86,8 @@ def identified(
 
 
 def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, began: dict[str, Any] | None) -> Dataset:
-    every, damaged = dataset.splits["train"], {record.id for record in findings.unreadable}
+    every = dataset.splits["train"]
+    damaged = {record.id for record in findings.unreadable}
     as_it_began = next(_as_it_began(every, findings, began), None) if began else None
     train = as_it_began or findings.sound["train"]
     captions = captions_of(train)

@@ -93,7 +93,8 @@ class Listing:
             key = name = tidy_name(image)
             image = None
         else:
-            key, name = image.name, example.name
+            key = image.name
+            name = example.name
         entry = self._entries.get((key, split))
         if entry is None:
             entry = Entry(

@@ -98,7 +98,8 @@ class _Search:
     """Every image under the data's folder, by the endings of its path."""
 
     def __init__(self, root: Path, entries: Sequence[Entry], look_beside: bool) -> None:
-        self._root, self._entries = root, entries
+        self._root = root
+        self._entries = entries
         self._folders = dict(_image_folders(root))
         self.is_beside = look_beside and not self._folders
         if self.is_beside:

@@ -14,7 +14,8 @@ from osic_jax.locks import locked
 
 _VERSION = 1  # Names the folder, so raise it when the scenes or their captions change.
 _SIZES = {"train": 2400, "val": 100, "test": 200}
-_SIDE, _SMOOTHING = 64, 4
+_SIDE = 64
+_SMOOTHING = 4
 
 COLOURS = {"red": (225, 45, 45), "green": (45, 190, 70), "blue": (55, 105, 240), "yellow": (240, 215, 50)}
 SHAPES = ("circle", "square", "triangle")

@@ -38,7 +38,8 @@ def _attend(kernel: Any, qkv: Array, heads: int, bias: Array | None, mask: np.nd
 
 
 def _fault(kernel: str, shape: tuple[int, int, int], dtype: Any, has_bias: bool) -> str | None:
-    rng, (tokens, heads, width) = np.random.default_rng(0), shape
+    rng = np.random.default_rng(0)
+    tokens, heads, width = shape
     # Enough windows for Pallas to sum the bias's gradient both within a program and across programs.
     qkv, cotangent = (rng.standard_normal((4, 2, tokens, parts * heads * width), np.float32) for parts in (3, 1))
     bias = rng.standard_normal((heads, tokens, tokens), np.float32) if has_bias else None

@@ -37,7 +37,8 @@ def _norm_forward(x: Array, scale: Array, bias: Array, epsilon: float, dtype: An
 
 def _norm_backward(epsilon: float, dtype: Any, kept: Any, gradient: Array) -> tuple[Array, Array, Array]:
     (x, scale, mean, gain), gradient = optimization_barrier((kept, gradient))
-    y, gain = (x - mean[..., None]) * gain[..., None], gain[..., None]
+    y = (x - mean[..., None]) * gain[..., None]
+    gain = gain[..., None]
     dy = gradient * scale
     dx = gain * (dy - dy.mean(-1, keepdims=True) - y * (y * dy).mean(-1, keepdims=True))
     return dx.astype(x.dtype), _sum_to(gradient * y, scale.shape), _sum_to(gradient, scale.shape)

@@ -21,7 +21,8 @@ def softmax(scores: Float[Array, "... K"]) -> Float[Array, "... K"]:
 
 @softmax.defjvp
 def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, (dx,) = softmax(*primals), tangents
+    y = softmax(*primals)
+    (dx,) = tangents
     return y, y * (dx - (y * dx).sum(-1, keepdims=True))
 
 
@@ -39,7 +40,8 @@ def _standardise(x: Array, axis: int, epsilon: float) -> Array:
 
 @_standardise.defjvp
 def _standardise_jvp(axis: int, epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (y, gain), (dx,) = _standardise_and_gain(*primals, axis, epsilon), tangents
+    y, gain = _standardise_and_gain(*primals, axis, epsilon)
+    (dx,) = tangents
     return y, gain * (dx - dx.mean(axis, keepdims=True) - y * (y * dx).mean(axis, keepdims=True))
 
 
@@ -47,7 +49,8 @@ class LayerNorm(nnx.Module):
     """Normalises along `axis` in float32, then scales and shifts each channel."""
 
     def __init__(self, width: int, epsilon: float = 1e-5, axis: int = -1, first_scale: float = 1.0) -> None:
-        self.epsilon, self.axis = epsilon, axis
+        self.epsilon = epsilon
+        self.axis = axis
         self.scale = nnx.Param(jnp.full(width, first_scale, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width))
 

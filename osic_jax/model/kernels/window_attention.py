@@ -56,7 +56,8 @@ def _scores(query: Array, keys: Array, bias: Ref, mask: Ref, window: Array, row:
 
 def _forward_kernel(tokens: int, qkv: Ref, bias: Ref, mask: Ref, out: Ref, log_sums: Ref) -> None:
     load, store = functools.partial(_load, tokens), functools.partial(_store, tokens)
-    window, columns = pl.program_id(1), _tiles(bias.shape[0], 128)
+    window = pl.program_id(1)
+    columns = _tiles(bias.shape[0], 128)
     keys, values = ([load(qkv, window, column, part) for column in columns] for part in (_KEYS, _VALUES))
     for row in _tiles(bias.shape[0], 64):
         query = load(qkv, window, row, _QUERY)
@@ -73,12 +74,14 @@ def _backward_kernel(
 ) -> None:
     """A program takes a run of windows in turn, and sums their share of the bias's gradient in its registers."""
     load, store = functools.partial(_load, tokens), functools.partial(_store, tokens)
-    padded, scale = bias.shape[0], qkv.shape[-1] ** -0.5
+    padded = bias.shape[0]
+    scale = qkv.shape[-1] ** -0.5
     # The sums of a long window take a third of the registers, so its keys come in narrower tiles.
     rows, columns = _tiles(padded, 128), _tiles(padded, 32 if padded > 64 else 64)
 
     def add_window(window: Array, sums: list[list[Array]]) -> list[list[Array]]:
-        query, d_rows = [load(qkv, window, row, _QUERY) for row in rows], [load(d_out, window, row) for row in rows]
+        query = [load(qkv, window, row, _QUERY) for row in rows]
+        d_rows = [load(d_out, window, row) for row in rows]
         mean = [(load(out, window, r).astype(jnp.float32) * d).sum(1) for r, d in zip(rows, d_rows, strict=True)]
         d_query = [jnp.zeros(tile.shape) for tile in query]
         for j, column in enumerate(columns):
@@ -108,7 +111,8 @@ def _backward_kernel(
 
 def _launch(kernel: Callable, programs: int, warps: int, axes: str, inputs: tuple, outputs: tuple) -> tuple:
     """Runs so many programs for each head. `axes` names each array's axes: a program sees its own H, and T padded."""
-    tokens, (heads, padded, _) = inputs[0].shape[1], inputs[1].shape
+    tokens = inputs[0].shape[1]
+    heads, padded, _ = inputs[1].shape
 
     def block(names: str, array: Any) -> pl.BlockSpec:
         shape = [{"H": None, "T": padded}.get(name, size) for name, size in zip(names, array.shape, strict=True)]

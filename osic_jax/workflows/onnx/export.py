@@ -33,7 +33,8 @@ def _save(model: onnx.ModelProto, folder: Path) -> None:
 
 
 def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
-    search, size = make_search(recipe.blueprint().bind, SearchOptions.of(recipe)), recipe.backbone.image_size
+    search = make_search(recipe.blueprint().bind, SearchOptions.of(recipe))
+    size = recipe.backbone.image_size
     try:
         _save(translate(search, weights, "pixels", jax.ShapeDtypeStruct((size, size, 3), np.uint8)), folder)
     except Untranslatable as error:

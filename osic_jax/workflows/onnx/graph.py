@@ -33,7 +33,8 @@ class Value:
 class Graph:
     def __init__(self, graph_input: Value) -> None:
         """The first axis of the one input is the batch."""
-        self._input, self._names = graph_input, (f"v{i}" for i in itertools.count())
+        self._input = graph_input
+        self._names = (f"v{i}" for i in itertools.count())
         self._outer: list[NodeProto] = []
         self._nodes = self._outer
         self._constants: dict[str, np.ndarray] = {}
@@ -53,7 +54,8 @@ class Graph:
         return self.ops(kind, 1, *inputs, **attributes)[0]
 
     def constant(self, content: Any, dtype: Any = np.int64) -> str:
-        array, name = np.asarray(content, dtype), self.new_name()
+        array = np.asarray(content, dtype)
+        name = self.new_name()
         if array.size <= 8:  # Shapes, axes and scalars come again and again.
             name = self._known.setdefault((array.dtype, array.shape, array.tobytes()), name)
         self._constants[name] = array
@@ -69,7 +71,8 @@ class Graph:
             rest = [size - factor * batch for size, factor in zip(shape, factors, strict=True)]
             if not all(isinstance(number, int | np.integer) for number in factors + rest):
                 raise Untranslatable(f"the shape {tuple(shape)}")
-            inner, self._nodes = self._nodes, self._outer
+            inner = self._nodes
+            self._nodes = self._outer
             self._known[key] = self.op("Add", self.op("Mul", self._batch, self.constant(factors)), self.constant(rest))
             self._nodes = inner
         return self._known[key]
@@ -88,7 +91,8 @@ class Graph:
 
     def begin_body(self) -> list[NodeProto]:
         """Operators go into a loop's body from now on. Give the result to `end_body`."""
-        around, self._nodes = self._nodes, []
+        around = self._nodes
+        self._nodes = []
         return around
 
     def end_body(self, around: list[NodeProto], inputs: Sequence[Value], outputs: Sequence[Value]) -> GraphProto:

@@ -36,7 +36,8 @@ def dynamic_update_slice(graph: Graph, out: Any, x: Value, update: Value, *start
         return update.name
     if len(axes) > 1:
         raise Untranslatable("dynamic_update_slice along several axes")
-    (axis,), along = axes, graph.constant(axes)
+    (axis,) = axes
+    along = graph.constant(axes)
     start = _clamped(graph, starts[axis].name, [x.shape[axis] - update.shape[axis]])
     end = graph.op("Add", start, graph.sizes([update.shape[axis]]))
     before = graph.op("Slice", x.name, graph.constant([0]), start, along)

@@ -92,7 +92,8 @@ def _dot(graph: Graph, out: Any, left: Value, right: Value, *, dimension_numbers
         shape = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
         return moved if len(free) == len(summed) == 1 else graph.reshape(moved, shape), shape
 
-    (a, rows), (b, columns) = matrices(left, left_batch, left_summed, 1), matrices(right, right_batch, right_summed, -1)
+    a, rows = matrices(left, left_batch, left_summed, 1)
+    b, columns = matrices(right, right_batch, right_summed, -1)
     product = graph.op("MatMul", a, b)
     return product if (*rows[:-1], columns[-1]) == out.shape else graph.reshape(product, out.shape)
 

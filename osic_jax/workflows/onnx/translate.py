@@ -52,7 +52,8 @@ def _apply(graph: Graph, equation: Any, operands: Sequence[Value]) -> list[str]:
 
 def _needed(jaxpr: Jaxpr) -> list[Any]:
     """The equations that a result depends on. Dropout's keys, for one, are made and never used."""
-    wanted, equations = set(map(id, jaxpr.outvars)), []
+    wanted = set(map(id, jaxpr.outvars))
+    equations = []
     for equation in reversed(jaxpr.eqns):
         if wanted.intersection(map(id, equation.outvars)):
             equations.append(equation)

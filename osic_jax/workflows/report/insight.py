@@ -52,7 +52,8 @@ def look_inside(
 def insights(
     recipe: Recipe, params: Mapping[str, Any], images: Sequence[ImageSource], captions: Sequence[str]
 ) -> list[dict[str, Any]]:
-    blueprint, tokenizer = recipe.blueprint(), recipe.tokenizer
+    blueprint = recipe.blueprint()
+    tokenizer = recipe.tokenizer
     sentences = [tokenizer.encode(caption) for caption in captions]
     length = max(recipe.max_tokens, *map(len, sentences))
     targets = np.full((len(images), 1, length), tokenizer.special.pad)

@@ -93,7 +93,8 @@ def _examples(
         scorer = CiderD([list(map(units, record.captions)) for record in records])
         cider = 100 * scorer.score(range(len(records)), list(map(units, captions)))
 
-    order, count = np.argsort(-cider, kind="stable"), max(1, min(_PER_GROUP, len(records) // 3))
+    order = np.argsort(-cider, kind="stable")
+    count = max(1, min(_PER_GROUP, len(records) // 3))
     middle = (len(order) - count) // 2
     groups = {"Best": order[:count], "Typical": order[middle : middle + count], "Worst": order[-count:]}
     shown = list(dict.fromkeys(group[0] for group in groups.values()))
@@ -111,7 +112,9 @@ def _examples(
 def run_page(
     run: RunFolder, overrides: Mapping[str, Any], val_captions: Sequence[str] | None, trust: Trust
 ) -> dict[str, Any]:
-    recipe, lines, best = run.recipe(trust), read_metrics(run.path), run.checkpoints.best()
+    recipe = run.recipe(trust)
+    lines = read_metrics(run.path)
+    best = run.checkpoints.best()
     recipe.overridden(overrides)  # A mistake here is the user's to mend, unlike data that is gone.
     scores = [evaluation.scores for evaluation in read_evaluations(run).values()]
     improvement = read_improvement(run)

@@ -133,7 +133,8 @@ def plan_sweep(
     for name, (own, paper) in load_sweep(sweep).items():
         if seeds and "seed" in own:
             raise OsicError(f"Row {name!r} sets its own seed, so leave --seeds out.")
-        common, runs = {"train.report": False} | parse(overrides) | own, []
+        common = {"train.report": False} | parse(overrides) | own
+        runs = []
         for seed in dict.fromkeys(seeds) or [resolve(config, common).seed]:
             seeded = common | parse({"seed": seed})
             # A self-critical row may inherit what it lacks, so its run checks it.

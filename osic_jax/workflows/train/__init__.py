@@ -52,7 +52,8 @@ def train(
     if workdir is None:
         raise OsicError("A config that has no name needs a workdir.")
     refuse_url(workdir, "workdir")
-    asked, run = resolve(config, overrides or {}), RunFolder(workdir)
+    asked = resolve(config, overrides or {})
+    run = RunFolder(workdir)
     join_cluster(asked.cluster.coordinator, asked.cluster.processes, asked.cluster.process_id)
     is_first = jax.process_index() == 0
     with run.lock() if is_first else contextlib.nullcontext(), explaining_out_of_memory(_MEMORY_ADVICE):

@@ -41,7 +41,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
         yield from json_rows.read_value(value, path, options)
         return
     names = yield from _images(value["images"], path)
-    notes, name = value["annotations"], str(path)
+    notes = value["annotations"]
+    name = str(path)
     keys = {key: None for note in notes if isinstance(note, dict) for key in note}
     flags = meaning("flag", keys)
     caption_key = options.caption_column or "caption"

@@ -160,7 +160,8 @@ def choose_columns(
         for name in meaning("split", rest)
         if plain(name) == "split" or all(split_in(str(value)[:200]) for value in values[name])
     ]
-    own_id, split = next(iter(meaning("id", rest)), None), next(iter(splits), None)
+    own_id = next(iter(meaning("id", rest)), None)
+    split = next(iter(splits), None)
     flags = tuple(meaning("flag", rest))
     row_id = next((name for name in rest if plain(name) == "id"), None)
     return Columns(

@@ -21,7 +21,8 @@ class Line(NamedTuple):
 
 class Delimited:
     def __init__(self, text: str, separator: str) -> None:
-        self._lines, self._separator = text.split("\n"), separator
+        self._lines = text.split("\n")
+        self._separator = separator
         self._another_row = re.compile(rf"\n[^\n]*{IMAGE_ENDING} *{re.escape(separator)}")
 
     def __iter__(self) -> Iterator[Line]:
@@ -46,7 +47,8 @@ class Delimited:
         for escape in (None, "\\"):  # R writes \" for a quotation mark.
             with contextlib.suppress(csv.Error):
                 reader = self._reader(at, escape)
-                cells, count = next(reader), reader.line_num
+                cells = next(reader)
+                count = reader.line_num
                 # In a file that quotes nothing, a caption that opens with " would swallow the rows below.
                 if count == 1 or not self.may_hide_rows("\n".join(self._lines[at : at + count])) or self._is_valid:
                     return cells, count

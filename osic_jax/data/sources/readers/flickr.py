@@ -28,7 +28,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
     text, encoding = read_decoded(path, options.encoding)
     yield Encoding(encoding)
     text = _KEY.sub("\\1\t", text) if _opens_most_lines(_KEY, text) else _BARE_KEY.sub("\\1#0\t", text)
-    languages, wanted = list(dict.fromkeys(_LANGUAGE.findall(text))), options.caption_column
+    languages = list(dict.fromkeys(_LANGUAGE.findall(text)))
+    wanted = options.caption_column
     if wanted in languages:
         text = _LANGUAGE.sub(lambda line: line[0] if line[1] == wanted else "", text)
         options = dataclasses.replace(options, caption_column="")

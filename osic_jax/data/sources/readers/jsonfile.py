@@ -24,14 +24,17 @@ def is_json(head: str) -> bool:
 class JsonFile:
     def __init__(self, text: str, path: Path, shrink: Callable[[dict[str, Any]], Any] | None = None) -> None:
         """`shrink` may replace each object as it is parsed."""
-        self._text, self._path, self._shrink = text, path, shrink
+        self._text = text
+        self._path = path
+        self._shrink = shrink
         self._repeated: list[str] = []
 
     def values(self) -> Iterator[tuple[int, Any]]:
         """Each value with its line: one for a JSON document, and many for JSON Lines."""
         self._repeated = []
         # Not strict, to take a raw tab or line break inside a caption.
-        text, decoder = self._text, json.JSONDecoder(object_pairs_hook=self._object, strict=False)
+        text = self._text
+        decoder = json.JSONDecoder(object_pairs_hook=self._object, strict=False)
         start = end = 0
         line = 1
         while (found := _BETWEEN.match(text, end)) and found.end() < len(text):

@@ -43,7 +43,8 @@ def find(path: Path, options: DataOptions) -> dict[Path, list[Path]]:
 
 
 def read(path: Path, options: DataOptions) -> Iterator[Item]:
-    root, found = path if path.is_dir() else path.parent, find(path, options)
+    root = path if path.is_dir() else path.parent
+    found = find(path, options)
     if not found:
         raise OsicError(f"Found no file of image names with a file of captions for it in {root}.")
     splits = {file: _key(file, root)[0] for file in found}

@@ -28,7 +28,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Example]:
             where = f"{reader.name}, example {number}"
             if fault := _fault(example):
                 raise OsicError(f"{reader}, example {number}: {fault}. {_SHAPE}")
-            image, name = example.image, example.name
+            image = example.image
+            name = example.name
             if isinstance(image, os.PathLike):
                 image = _as_name(Path(image), path if path.is_dir() else path.parent)
             elif isinstance(image, bytes):
@@ -53,7 +54,8 @@ def _as_name(file: Path, folder: Path) -> str:
 def _fault(example: Any) -> str:
     if not isinstance(example, Example):
         return f"it is {type(example).__name__}"
-    image, captions = example.image, example.captions
+    image = example.image
+    captions = example.captions
     is_source = all(hasattr(image, name) for name in ("name", "read", "stamp"))
     if not (isinstance(image, str | os.PathLike | bytes) or is_source):
         return f"its image is {type(image).__name__}, not a path, bytes, or an object with name, read() and stamp()"

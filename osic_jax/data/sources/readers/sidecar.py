@@ -58,7 +58,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
             elif file in documents:
                 yield DataFault(str(file), f"it is {documents[file]}, so it is left out; save it as plain text")
             else:
-                source, name = ImageFile(str(image)), image.relative_to(path).as_posix()
+                source = ImageFile(str(image))
+                name = image.relative_to(path).as_posix()
                 lines = [line for line in decode(contents[file], file, encodings[file])[0].split("\n") if line.strip()]
                 yield Example(source, (), where=str(file), name=name)
                 yield Example(source, lines, where=f"{file}:1")

@@ -97,13 +97,17 @@ class _Fitter:
     """Gives a line's cells their columns, where there is no doubt which is which."""
 
     def __init__(self, shape: Shape, columns: Columns, sample: list[Line]) -> None:
-        self._names, self._separator, self._columns = shape.names, shape.separator, columns
+        self._names = shape.names
+        self._separator = shape.separator
+        self._columns = columns
         self._whole = [line for line in sample if len(_trimmed(line.cells)) <= len(shape.names)]
         widths = [len(line.cells) for line in sample]
         self._usual_width = max(sorted(set(widths)), key=widths.count, default=0)
 
     def row(self, line: Line) -> Row | None:
-        names, captions, cells = self._names, self._columns.captions, _trimmed(line.cells)
+        names = self._names
+        captions = self._columns.captions
+        cells = _trimmed(line.cells)
         is_last = captions[-1] == names[-1]
         if len(cells) > len(names):
             cells = self._rejoined(line, cells) if len(captions) == 1 else []
@@ -122,8 +126,10 @@ class _Fitter:
 
     def _rejoined(self, line: Line, cells: list[str]) -> list[str]:
         """With the separators of an unquoted caption put back. Empty if they may belong to another cell."""
-        names, separator = self._names, self._separator
-        at, extra = names.index(self._columns.captions[0]), len(cells) - len(names)
+        names = self._names
+        separator = self._separator
+        at = names.index(self._columns.captions[0])
+        extra = len(cells) - len(names)
         if at != len(names) - 1 and len(names) > 2:
             return []
         written = _trimmed(line.text.split(separator))
@@ -172,7 +178,8 @@ def find_shape(tables: Mapping[str, Iterable[Line]], options: DataOptions) -> Sh
             below = [cells for line, cells in rows if line >= start]
             return Shape(separator, _names(["", *cells] if _has_row_names(cells, below) else cells), start, Fit.SURE)
         if data and (best is None or len(data) > best[0]):
-            widths, start = list(map(len, data.values())), named[0][0]
+            widths = list(map(len, data.values()))
+            start = named[0][0]
             above = [(line, cells) for line, cells in rows if line < start]
             while above and _is_like(above[-1][1], next(iter(data.values()))):
                 start, _ = above.pop()

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from osic_jax.files import write_text
 
-_HERE, _PACKAGE = Path(__file__).parent, Path(__file__).parents[3]
+_HERE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[3]
 _LIBRARY = "osic_lib"  # Another name, so that neither hides the other.
 # These may import only each other, `console.warn`, and what the folder's requirements.txt names.
 _MODULES = (

@@ -55,7 +55,9 @@ class Captioner:
             about = json.loads(Path(folder, "onnx.json").read_bytes())
             if about["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"it has format version {about['format_version']}, not {FORMAT_VERSION}")
-            self._size, self._max_words, self._sentences = about["image_size"], about["max_words"], about["sentences"]
+            self._size = about["image_size"]
+            self._max_words = about["max_words"]
+            self._sentences = about["sentences"]
             self._resize_filter = about["resize_filter"]
             for name, digest in model_digests(Path(folder)).items():
                 if digest != about["sha256"][name]:
@@ -104,7 +106,8 @@ def _run(args: argparse.Namespace) -> int:
     paths = [str(path) for path in find_images(args.images)]
     if not paths:
         raise OsicError(f"There are no images in {', '.join(args.images)}.")
-    captioner, entries = Captioner(), []
+    captioner = Captioner()
+    entries = []
     for first in range(0, len(paths), args.batch_size):
         for entry in _described(captioner, paths[first : first + args.batch_size]):
             entries.append(entry)
