@@ -28,10 +28,10 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.model_card import model_card
     from osic_jax.workflows.onnx import onnx_writer
 
+    write = onnx_writer() if args.format == "onnx" else write_export
     names = args.model if isinstance(args.model, list) else [args.model]
     if args.format == "onnx" and (name := next(filter(has_language_model, names), None)):
         raise OsicError(f"{name} decodes with a language model, which --format onnx can't hold. Use --format osic.")
-    write = onnx_writer() if args.format == "onnx" else write_export
     out = expand_home(args.out)
     check_destination(out)
     if len(names) > 1 and not args.average:
