@@ -106,15 +106,15 @@ def test_correlations_are_the_cosines_of_centred_tokens():
     np.testing.assert_allclose(jax.jit(correlations)(x)[0], expected, atol=1e-5)
 
 
-def test_a_words_gaze_is_the_weight_that_each_place_has_in_it(random_params):
+def test_a_words_attention_map_is_the_weight_that_each_place_has_in_it(random_params):
     """With one head, moving a place's value moves a word's logits in proportion to that place's weight."""
     blueprint = Blueprint(lambda rngs: Decoder(9, 8, 1, 8, 1, rngs=rngs))
     decoder = blueprint.bind(jax.device_put(random_params(blueprint)))
     ((keys, values),) = decoder.read(np.random.default_rng(0).normal(size=(1, 4, 8)).astype(np.float32))
     tokens, positions = np.array([[1, 5, 6]]), np.array([[0, 1, 2]])
     pull = jax.jit(jax.grad(lambda v: decoder([(keys, v)], tokens, positions)[0, 2, 7]))(values)[0, 0, :, 0]
-    gaze = jax.jit(functools.partial(decoder.attention_maps, [(keys, values)]))(tokens, positions)
-    np.testing.assert_allclose(gaze[0, 2], pull / pull.sum(), atol=1e-5)
+    maps = jax.jit(functools.partial(decoder.attention_maps, [(keys, values)]))(tokens, positions)
+    np.testing.assert_allclose(maps[0, 2], pull / pull.sum(), atol=1e-5)
 
 
 def test_figure_5_has_a_line_a_mode():
