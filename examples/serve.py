@@ -28,7 +28,7 @@ LONGEST_PREFIX = 1000  # Characters.
 
 
 @dataclass
-class Job:
+class Upload:
     picture: bytes
     prefix: str
     answer: asyncio.Future[Description]
@@ -62,26 +62,26 @@ async def read_upload(request: web.Request) -> tuple[bytes, str]:
 
 
 def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels: int = 50_000_000) -> web.Application:
-    waiting: asyncio.Queue[Job] = asyncio.Queue(BATCHES_WAITING * batch_size)
+    waiting: asyncio.Queue[Upload] = asyncio.Queue(BATCHES_WAITING * batch_size)
     uploads = 0
 
-    async def answer(jobs: list[Job], prefix: str) -> None:
-        pictures = [job.picture for job in jobs]
+    async def answer(uploads: list[Upload], prefix: str) -> None:
+        pictures = [upload.picture for upload in uploads]
         try:
             found = await asyncio.to_thread(lambda: list(captioner.describe(pictures, prefix=prefix)))
         except Exception as error:  # Those requests get a 500, and the service goes on.
-            found = [error] * len(jobs)
-        for job, each in zip(jobs, found, strict=True):
-            if not job.answer.cancelled():
-                (job.answer.set_exception if isinstance(each, Exception) else job.answer.set_result)(each)
+            found = [error] * len(uploads)
+        for upload, each in zip(uploads, found, strict=True):
+            if not upload.answer.cancelled():
+                (upload.answer.set_exception if isinstance(each, Exception) else upload.answer.set_result)(each)
 
     async def work() -> None:
         """Whatever arrives during one batch makes the next, so a lone request waits for nothing."""
         while True:
-            jobs = [await waiting.get()]
-            jobs += [waiting.get_nowait() for _ in range(min(waiting.qsize(), batch_size - 1))]
-            for prefix in dict.fromkeys(job.prefix for job in jobs):  # A search has one prefix.
-                await answer([job for job in jobs if job.prefix == prefix], prefix)
+            uploads = [await waiting.get()]
+            uploads += [waiting.get_nowait() for _ in range(min(waiting.qsize(), batch_size - 1))]
+            for prefix in dict.fromkeys(upload.prefix for upload in uploads):  # A search has one prefix.
+                await answer([upload for upload in uploads if upload.prefix == prefix], prefix)
 
     async def lifetime(app: web.Application) -> AsyncIterator[None]:
         # Batches are padded to a power of two, and each size compiles. The port opens after that.
@@ -116,9 +116,9 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
         with contextlib.suppress(Exception):  # The captioner will say why a picture can't be read.
             if pixels_held(picture) > most_pixels:
                 return refusal(413, f"A picture may have {most_pixels:,} pixels at most. Scale it down.")
-        job = Job(picture, prefix, asyncio.get_running_loop().create_future())
-        waiting.put_nowait(job)
-        found = await job.answer
+        upload = Upload(picture, prefix, asyncio.get_running_loop().create_future())
+        waiting.put_nowait(upload)
+        found = await upload.answer
         if found.error:
             return refusal(422, found.error)
         words = [word._asdict() for word in found.words]

@@ -74,7 +74,8 @@ class Captioner:
     """
 
     def __init__(self, recipe: Recipe, params: dict[str, Any], others: Sequence[Member] = ()) -> None:
-        self._recipe, self._guidance = recipe, Guidance(recipe)
+        self._recipe = recipe
+        self._guidance = Guidance(recipe)
         self._ensemble = Ensemble([(recipe, params), *others])
         self._ensemble.params = jax.device_put(self._ensemble.params)
         backbones = [group[0].backbone for group in self._ensemble.recipes]
@@ -117,7 +118,8 @@ class Captioner:
         sampling: Sampling | None = None,
     ) -> Any:
         """A caption for one picture, or a list for several. Raises OsicError for one that can't be read."""
-        captions, is_one = [], _is_one(images)
+        captions = []
+        is_one = _is_one(images)
         hidden = is_one or threading.current_thread() is not threading.main_thread()
         with progress("Captioning", None, hidden=hidden) as advance:
             for description in self.describe(images, prefix=prefix, no_repeat=no_repeat, sampling=sampling):

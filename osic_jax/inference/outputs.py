@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from osic_jax.console import printable, warn
+from osic_jax.console import warn
 from osic_jax.data.sources.folders import has_image_suffix, list_folder
 from osic_jax.data.sources.readers.sidecar import SUFFIXES, pairs
 from osic_jax.errors import OsicError
+from osic_jax.escapes import printable
 from osic_jax.files import write_text
 
 CSV_HEADER = "image,caption\r\n".encode("utf-8-sig")  # Without the mark, Excel reads the system's code page.

@@ -13,6 +13,7 @@ from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_hub_id
 from osic_jax.backbones.pretrained import Weights, opened_tensors
 from osic_jax.backbones.settings import count, read_settings, require, section
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.language_models.chat import TEMPLATE_FILES, TOKENIZER_FILES, chat_tokenizer
 from osic_jax.language_models.llama import weights as llama
 from osic_jax.language_models.llama.model import LlamaConfig
@@ -34,7 +35,7 @@ class LanguageModel(NamedTuple):
 
 
 def _files(name: str, needed: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Path]:
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := expand_home(name)).is_dir():
         if missing := [file for file in needed if not (folder / file).is_file()]:
             raise OsicError(f"Its folder has no {' and no '.join(missing)}.")
         return {file: folder / file for file in (*needed, *optional) if (folder / file).is_file()}

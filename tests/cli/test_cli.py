@@ -63,6 +63,7 @@ from osic_jax.cli.reference import reference
         ("--config cpu_xe --config.data.path=~photos/cats", "~photos/cats does not exist"),
         ("score ~results/a.json --references x", "Cannot read ~results/a.json"),
         ("compare ~results/a.json b.json", "Cannot read ~results/a.json"),
+        ("eval --model ~runs/a", "no run or export at ~runs/a"),
         ("report --workdir ~runs/a", "~runs/a is not a run's folder"),
         ("sweep ~sweeps/a.json --config demo_xe --workdir ~runs/s", "no sweep ~sweeps/a.json"),
     ],

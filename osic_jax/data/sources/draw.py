@@ -48,7 +48,8 @@ def settle(dataset: Dataset, options: DataOptions, history: History, shares: Map
         uses = Counter(record.digest for record in pool if record.digest and history.merges_copies)
         free = [record for record in pool if record.id not in split_of and uses[record.digest] < 2]
         split_of |= _draw(free, len(pool), Counter(split_of.values()), shares, options.split_seed)
-        if trained:
+        is_the_same_split = len(was) == len(present) == len(pool)
+        if trained and not is_the_same_split:
             dataset.notes.append(f"Pictures kept out of val and test, since they were trained on: {trained:,}.")
 
     for record in pool:

@@ -12,7 +12,7 @@ from osic_jax.config import Config, bundled_names
 from osic_jax.config.inheritance import changes, inherit
 from osic_jax.console import say
 from osic_jax.data.fingerprint import describe_data
-from osic_jax.data.records import Dataset
+from osic_jax.data.records import Dataset, captions_of
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import with_extra_train
 from osic_jax.data.sources.draw import History
@@ -98,7 +98,7 @@ def _new_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Datas
     dataset = usable(joined, config.data, _USED_SPLITS)
     data = describe_data(dataset)
     schedule = checked_schedule(config, data["train"]["images"])
-    tokenizer = learn_tokenizer(config.data, _training_captions(dataset), blank, None)
+    tokenizer = learn_tokenizer(config.data, captions_of(dataset.splits["train"]), blank, None)
     recipe = Recipe(config, backbone, tokenizer, data, TrainedOn.of(dataset.splits["train"]), language_model)
     params = recipe.first_weights(pretrained)
     if language_model:
@@ -134,8 +134,9 @@ def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup
 
     tokenizer = source.recipe.tokenizer
     if learns_tokens:
-        tokenizer = learn_tokenizer(config.data, _training_captions(dataset), blank, tokenizer)
-        config = with_sentences_like(_training_captions(dataset), config)
+        captions = captions_of(dataset.splits["train"])
+        tokenizer = learn_tokenizer(config.data, captions, blank, tokenizer)
+        config = with_sentences_like(captions, config)
     record = inherited | TrainedOn.of(dataset.splits["train"])
     recipe = dataclasses.replace(source.recipe, config=config, tokenizer=tokenizer, data=data, trained_on=record)
     params: dict[str, Any] = source.params
@@ -197,10 +198,6 @@ def _load_components(config: Config, trust: Trust, named_in: Path) -> None:
     require_trust(config.code(), trust, named_in)
     for component in config.components():
         component.load()
-
-
-def _training_captions(dataset: Dataset) -> list[str]:
-    return [text for record in dataset.splits["train"] for text in record.captions]
 
 
 def _with_new_tokens(setup: Setup, start: Recipe) -> Setup:
