@@ -13,6 +13,7 @@ from osic_jax.config import flatten
 from osic_jax.runs.documents import FORMAT_VERSION
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.scores import read_evaluations
+from osic_jax.workflows.improvement import read_improvement
 from osic_jax.workflows.sweep.results import gather
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -57,3 +58,20 @@ def test_a_fine_tuned_run_keeps_its_start_its_sub_words_and_its_average(tmp_path
     values = flatten(json.loads((run / "config.json").read_text())["config"])
     train(load_config(), run, values | {"data.path": stored / "data", "train.max_steps": 4})
     assert lines_of(run)[-1]["loss"] == pytest.approx(expected["next_loss"], 1e-3)
+
+
+def test_a_tuned_language_model_keeps_its_rounds_its_start_and_its_base(tmp_path):
+    """LoRA with a drift penalty, in its second round. Its export holds only LoRA."""
+    stored = shutil.copytree(STORED / "v3", tmp_path / "stored")
+    run, expected = stored / "vlm", json.loads((stored / "expected-vlm.json").read_text())
+    for name, captioner in [
+        ("vlm", Captioner.load(stored / "vlm-export", backbone=stored / "vlm-base")),
+        ("vlm", Captioner.load(run, checkpoint="last")),
+        ("vlm/rounds/1", Captioner.load(run / "rounds/1", checkpoint="last")),
+    ]:
+        (found,) = captioner.describe(stored / "data/0.png")
+        assert found.log_prob == pytest.approx(expected[name], abs=1e-2)
+    assert read_improvement(RunFolder(run)).step == 2
+    values = flatten(json.loads((run / "config.json").read_text())["config"])
+    train(load_config(), run, values | {"data.path": stored / "data", "train.max_steps": 4})
+    assert lines_of(run)[-1]["loss"] == pytest.approx(expected["next_loss"], 1e-4)
