@@ -173,6 +173,8 @@ class SCSTOptions:
     temperature: float = key(1.0, "Divides the logits, in drawing and in the loss alike", POSITIVE)
     reward: str = key("cider", "What a caption earns", built_in_or_code("cider"))
     options: Options = key((), "For a reward of your own")
+    object_penalty: float = key(0.0, "Taken from the reward for each of COCO's objects that a caption names and no reference does", between(0))
+    synonyms: str = key("", "For that penalty: the file of objects and their synonyms that CHAIR uses")
 
 
 @dataclass(frozen=True)

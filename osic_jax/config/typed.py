@@ -14,7 +14,15 @@ from osic_jax.config.values import KEYS, OPTIONS, Values, changed, flatten, key_
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 
-_PATHS = ("data.path", "data.images", "data.tokenizer", "model.backbone.name", "model.decoder.name", "train.init_from")
+_PATHS = (
+    "data.path",
+    "data.images",
+    "data.tokenizer",
+    "model.backbone.name",
+    "model.decoder.name",
+    "train.init_from",
+    "scst.synonyms",
+)
 NAMED_DATA = ("tfds:", "demo:")
 _READING = (
     "data.path",
@@ -174,6 +182,10 @@ class Config(Sections):
             (
                 self.scst.samples > 1 or self.scst.baseline == "greedy",
                 f"scst.baseline={self.scst.baseline} compares an image's captions, so scst.samples must be 2 or more.",
+            ),
+            (
+                self.scst.synonyms or not self.scst.object_penalty,
+                "scst.object_penalty needs --config.scst.synonyms=FILE, the list of objects that CHAIR uses.",
             ),
             (
                 cluster.processes == 1 or cluster.coordinator,

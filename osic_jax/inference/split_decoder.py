@@ -59,5 +59,5 @@ class SplitDecoder:
             for decoded in one_ahead(self._search(params, layout.put_share(batch)) for batch in loaded):
                 for tokens, log_probs in zip(*jax.device_get(decoded), strict=True):
                     found.append(self._recipe.caption(tokens[0]) if np.isfinite(log_probs[0]) else None)
-                advance(size)
+                advance(min(size, count - (len(found) - size)))  # The last batch is padded.
         return found[:count]

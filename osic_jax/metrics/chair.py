@@ -48,8 +48,8 @@ class Synonyms:
         self._longest = max(map(len, self._meaning))
 
     @classmethod
-    def read(cls, file: Path) -> "Synonyms":
-        lines = _read_text(file, "--chair-synonyms").lower().splitlines()
+    def read(cls, file: Path, option: str = "--chair-synonyms") -> "Synonyms":
+        lines = _read_text(file, option).lower().splitlines()
         names = [[name.strip() for name in line.split(",") if name.strip()] for line in lines]
         return cls([line for line in names if line])
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from osic_jax.config.sections import SCSTOptions
 from osic_jax.data.text import tokenize
 from osic_jax.devices import Layout
 from osic_jax.errors import OsicError
+from osic_jax.metrics.chair import Synonyms
 from osic_jax.metrics.cider import CiderD
 from osic_jax.metrics.statistics import has_bad_ending
 from osic_jax.text.orthography import tokenize_turkish
@@ -58,6 +60,18 @@ def _users(component: Component, references: Sequence[Sequence[str]]) -> Reward:
     return reward
 
 
+def _without_inventions(reward: Reward, references: Sequence[Sequence[str]], options: SCSTOptions) -> Reward:
+    """CIDEr forgives an object that isn't there if the rest of the caption is common enough."""
+    synonyms = Synonyms.read(Path(options.synonyms), "scst.synonyms")
+    present = [{name for text in texts for name in synonyms.mentions(text)} for texts in references]
+
+    def penalised(images: list[int], captions: list[str], ended: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:
+        invented = [set(synonyms.mentions(text)) - present[i] for i, text in zip(images, captions, strict=True)]
+        return reward(images, captions, ended) - options.object_penalty * np.array(list(map(len, invented)))
+
+    return penalised
+
+
 class HostReward:
     def __init__(
         self, options: SCSTOptions, references: Sequence[Sequence[str]], tokenizer: Tokenizer, layout: Layout
@@ -69,6 +83,8 @@ class HostReward:
             self._reward = _users(Component("reward", options.reward, options.options), references)
         else:
             self._reward = _cider(references, self._split)
+        if options.object_penalty:
+            self._reward = _without_inventions(self._reward, references, options)
         self._lock = threading.Lock()  # Each device calls from a thread of its own.
         self.failure: Exception | None = None
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 from rig import recipe_of
 
-from osic_jax import OSIC, Dinov2Config, SwinConfig
+from osic_jax import OSIC, Dinov2Config, OsicError, SwinConfig
 from osic_jax.config.sections import SCSTOptions
 from osic_jax.data.packing import pack
 from osic_jax.data.pipeline import Batch
@@ -66,6 +66,19 @@ def after_a_step(trainer, params, batch, step=0):
 
 def reward_of(tokens, tokenizer=VOCABULARY):
     return HostReward(SCSTOptions(), TEXTS, tokenizer, Layout()).on_host(np.array([0]), np.array([tokens]))[0, :, 0]
+
+
+def test_an_object_that_no_reference_names_costs_the_penalty_once(tmp_path):
+    (tmp_path / "synonyms.txt").write_text("dog, puppy\ncat, kitten\n")
+    references = [["two puppies run"], ["a kitten"]]
+    tokens = np.array([[[A, DOG, END], [DOG, DOG, END], [A, END, PAD]]] * 2)
+    plain, penalised = (
+        HostReward(options, references, VOCABULARY, Layout()).on_host(np.arange(2), tokens)[..., 0]
+        for options in (SCSTOptions(), SCSTOptions(object_penalty=0.5, synonyms=str(tmp_path / "synonyms.txt")))
+    )
+    np.testing.assert_allclose(plain - penalised, [[0, 0, 0], [0.5, 0.5, 0]], atol=1e-6)
+    with pytest.raises(OsicError, match=r"object_penalty needs --config\.scst\.synonyms"):
+        recipe_with({"scst.object_penalty": 0.5}).config.check()
 
 
 SIGHT = np.random.default_rng(1).normal(size=(1, 2, 2, 4)).astype(np.float16)
