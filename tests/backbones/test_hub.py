@@ -121,7 +121,7 @@ def test_a_revision_in_shards_loads_and_an_export_names_it(hub, tmp_path, random
     assert not hub.asked
 
     locate_pretrained("lab/net@v1").weights[-1].write_bytes(b"damaged")
-    with pytest.raises(OsicError, match="not the backbone that this model was trained on"):
+    with pytest.raises(OsicError, match="does not hold the weights that this model was trained on"):
         open_model(tmp_path / "out")
 
 
