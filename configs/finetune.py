@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.data.test_fraction = 0.0  # A few test pictures would tell little, and be missed in training.
     config.model.backbone.frozen = True
     config.model.dropout = 0.3
-    config.train.init_from = "flickr8k-dinov2"
+    config.train.init_from = "osic-siglip"
     config.train.epochs = 30
     config.train.patience = 8
     config.train.batch_size = 8

@@ -1,6 +1,8 @@
 """osic-siglip's second stage: self-critical training after osic_siglip_xe.
 
-python main.py --config osic_siglip_scst [--config.train.init_from=RUN]
+    python main.py --config osic_siglip_scst [--config.train.init_from=RUN]
+
+docs/results.md gives its time, its scores, and the flags of the short third stage that penalises invented objects.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,8 @@
 """osic-siglip's first stage: DMSE, cascade DDR and a small decoder on a frozen SigLIP.
 
-python main.py --config osic_siglip_xe --config.data.path=FOLDER [--config.data.extra_train=FOLDER]
+    python main.py --config osic_siglip_xe --config.data.path=FOLDER [--config.data.extra_train=FOLDER]
+
+docs/results.md gives its time and its scores.
 """
 
 from ml_collections import ConfigDict

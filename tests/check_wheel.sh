@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Uses the package as someone without the clone would. Downloads DINOv2-small.
+# Uses the package as someone without the clone would. Downloads SigLIP.
 set -euo pipefail
 clone=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -19,7 +19,7 @@ venv/bin/osic --config demo_scst --config.train.max_steps=2 --config.train.repor
 venv/bin/osic caption --model runs/demo_scst cache/shapes-*/images/0.png | grep '0\.png'
 test "$(venv/bin/osic sweep table4 --config demo_xe --workdir sweep --list | wc -l)" -eq 10
 venv/bin/osic caption cache/shapes-*/images/0.png | tee caption.txt
-grep -Eq '0\.png.([a-z]+ ){2}' caption.txt
+grep -Eq '0\.png.[A-Z][a-z]* ([a-z]+ ){2}.*\.$' caption.txt
 
 # These reach into JAX, whose version differs from one Python to the next.
 venv/bin/pip install --quiet --no-compile pytest

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from osic_jax.cli.options import ENSEMBLE, MODEL, add_decoding, refuse_overrides
 from osic_jax.cli.process import prepare_for_jax, starting_up
 from osic_jax.errors import OsicError
+from osic_jax.escapes import printable
 
 if TYPE_CHECKING:
     from osic_jax.captioner import Description
@@ -18,9 +19,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER", help="folders are searched recursively")
-    parser.add_argument(
-        "--model", action="append", metavar="MODEL", help=f"{MODEL}; {ENSEMBLE} (default: flickr8k-dinov2)"
-    )
+    parser.add_argument("--model", action="append", metavar="MODEL", help=f"{MODEL}; {ENSEMBLE} (default: osic-siglip)")
     parser.add_argument("--backbone", metavar="FOLDER", help="read an export's backbone from here, not from the hub")
     add_decoding(parser)
     parser.add_argument("--n-best", type=int, metavar="N", help="give N captions an image, with log-probabilities")
@@ -100,7 +99,7 @@ def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Descript
 
 
 def run(args: argparse.Namespace) -> int:
-    from osic_jax.console import printable, progress, say, warn
+    from osic_jax.console import progress, say, warn
     from osic_jax.data.images import find_images
     from osic_jax.inference import outputs
 
@@ -115,7 +114,9 @@ def run(args: argparse.Namespace) -> int:
         if not (paths := list(sidecars)):
             return 0
     described = _start(args, paths)
-    ids, as_lines, failed = _coco_ids(paths) if args.coco else paths, not (args.json or args.coco), False
+    ids = _coco_ids(paths) if args.coco else paths
+    as_lines = not (args.json or args.coco)
+    failed = False
     entries: list[dict[str, Any]] = []
     if args.csv:  # As bytes, so that neither the locale nor Windows' line ends change it.
         sys.stdout.buffer.write(outputs.CSV_HEADER)

@@ -14,6 +14,7 @@ from osic_jax.backbones.settings import read_settings
 from osic_jax.config import Config, blaming
 from osic_jax.data.sources.draw import History
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.runs import export
 from osic_jax.runs.documents import TRAINED_ON, Trust, read_config, read_document, read_recipe, require_trust_in_reader
 from osic_jax.runs.recipe import Recipe
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
 
 ModelName = str | os.PathLike[str]
 
-DEFAULT = "flickr8k-dinov2"
-SHIPPED = {name: Path(__file__).parents[1] / "shipped" / name for name in (DEFAULT, "flickr8k-siglip")}
+DEFAULT = "osic-siglip"
+_SHIPPED_FOLDER = Path(__file__).parents[1] / "shipped"
+SHIPPED = {name: _SHIPPED_FOLDER / name for name in (DEFAULT, "flickr8k-siglip", "flickr8k-dinov2")}
 
 
 class NoSuchModel(OsicError):
@@ -53,7 +55,7 @@ def _is_from_transformers(folder: Path) -> bool:
 
 def _locate(model: ModelName) -> Path:
     """Downloads an export whole, and of a model that transformers saved only the config."""
-    folder = Path(model).expanduser()
+    folder = expand_home(model)
     if os.path.exists(folder):
         return folder
     if model in SHIPPED:

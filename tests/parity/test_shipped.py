@@ -1,5 +1,6 @@
-"""The recommended model on its real backbone, which only these tests download."""
+"""The shipped models on SigLIP, with their real backbone."""
 
+import pytest
 from PIL import Image
 
 from osic_jax import Captioner
@@ -7,8 +8,9 @@ from osic_jax import Captioner
 COLOURS = ("red", "blue", "green", "yellow")
 
 
-def test_it_names_a_pictures_colour_in_a_sentence():
-    captions = Captioner.load("flickr8k-siglip")([Image.new("RGB", (300, 200), colour) for colour in COLOURS])
+@pytest.mark.parametrize("name", ["osic-siglip", "flickr8k-siglip"])
+def test_it_names_a_pictures_colour_in_a_sentence(name):
+    captions = Captioner.load(name)([Image.new("RGB", (300, 200), colour) for colour in COLOURS])
     for colour, caption in zip(COLOURS, captions, strict=True):
         assert set(caption.rstrip(".").split()) & set(COLOURS) == {colour}
         assert caption[0].isupper() and caption.endswith(".")

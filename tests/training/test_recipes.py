@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 from rig import Rig, recipe_of
+from workload import SMOLVLM
 
 from osic_jax import OSIC
 from osic_jax.config import bundled_names, load_config, resolve
@@ -19,10 +20,12 @@ IMAGES = {"coco": 113_287, "flickr30k": 29_000, "flickr8k": 6_091}
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_bundled_configs_are_valid(name):
-    config = resolve(load_config(name), {"data.path": "given"})
+    from_the_start = {"model.decoder.name": SMOLVLM} if name == "finetune_vlm" else {}
+    config = resolve(load_config(name), {"data.path": "given"} | from_the_start)
     config.check()
     source = f"runs/{name.replace('scst', 'xe')}" if "scst" in name else ""
-    assert config.train.init_from == ("flickr8k-dinov2" if name == "finetune" else source)
+    tuned = {"finetune": "osic-siglip", "finetune_vlm": SMOLVLM, "finetune_scst": "runs/finetune"}
+    assert config.train.init_from == tuned.get(name, source)
 
 
 @pytest.mark.parametrize("data", IMAGES)

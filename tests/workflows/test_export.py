@@ -84,7 +84,7 @@ def test_the_hubs_backbone_is_named_and_checked(hub, tiny, pictures, tmp_path):
     assert described(out, pictures) == expected  # By its revision.
     assert json.loads((export(run, tmp_path / "copied") / "export.json").read_text())["backbone"] is None
     moved = shutil.move(hub / "lab/vit/abc", tmp_path / "by-hand")
-    with pytest.raises(OsicError, match="not the backbone that this model was trained on"):
+    with pytest.raises(OsicError, match="does not hold the weights that this model was trained on"):
         Captioner.load(out)
     shutil.rmtree(hub / "lab/vit")
     with pytest.raises(OsicError, match="--backbone FOLDER"):
@@ -92,9 +92,10 @@ def test_the_hubs_backbone_is_named_and_checked(hub, tiny, pictures, tmp_path):
     assert described(out, pictures, backbone=moved) == expected
 
 
-@pytest.mark.parametrize("name", ["flickr8k-dinov2", "flickr8k-siglip"])
+@pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_head_fits_the_model_and_its_size_limit(monkeypatch, name):
-    monkeypatch.setattr("osic_jax.runs.export._hub_backbone", lambda *_: {})
+    monkeypatch.setattr("osic_jax.runs.export._checked_files", lambda *_: None)
+    monkeypatch.setattr("osic_jax.runs.export.convert_pretrained", lambda *_: (None, {}))
     recipe = read_recipe(folder := SHIPPED[name], False)
     _, params = read_weights(folder, recipe)
     head = HEAD.select(recipe.blueprint().shapes)
@@ -102,9 +103,17 @@ def test_a_shipped_head_fits_the_model_and_its_size_limit(monkeypatch, name):
     assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6
 
 
-def test_the_siglip_configs_are_the_shipped_models_recipe():
-    shipped = read_recipe(SHIPPED["flickr8k-siglip"], False).config
-    first, second = (resolve(load_config(name), {}) for name in ("siglip_xe", "siglip_scst"))
+THIRD_STAGE = {"train.epochs": 3, "scst.object_penalty": 0.5, "scst.synonyms": "chair-synonyms.txt"}
+
+
+@pytest.mark.parametrize(
+    ("name", "configs", "flags"), [("flickr8k-siglip", "siglip", {}), ("osic-siglip", "osic_siglip", THIRD_STAGE)]
+)
+def test_the_siglip_configs_are_the_shipped_models_recipes(name, configs, flags):
+    shipped = read_recipe(SHIPPED[name], False).config
+    first = resolve(load_config(f"{configs}_xe"), {})
+    last = resolve(load_config(f"{configs}_scst"), flags)
     assert (shipped.model, shipped.decode) == (first.model, first.decode)
-    assert shipped.updated({"train.init_from": "runs/siglip_xe"}).train == second.train
-    assert shipped.scst == second.scst
+    incidental = {"train.init_from": f"runs/{configs}_xe", "train.precision": "auto", "train.report": True}
+    assert shipped.updated(incidental).train == last.train
+    assert shipped.scst == last.scst
