@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import jax
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 from PIL import Image
 
 from osic_jax.console import progress, warn
@@ -45,6 +45,7 @@ class Description:
     log_probs: list[float] = field(default_factory=list)
     error: str | None = None  # Why the picture can't be read.
     words: list[Word] = field(default_factory=list)  # Of the best caption, each with its probability.
+    confidences: list[float] = field(default_factory=list)  # From 0 to 1. Captions with low ones invent more often.
 
     @property
     def log_prob(self) -> float | None:
@@ -181,9 +182,21 @@ class Captioner:
                         yield Description(image, error=str(item))
                         continue
                     tokens, log_probs, gains = (beams[:n_best] for beams in next(rows))
-                    real = np.flatnonzero(log_probs > BANNED / 2)  # A tiny vocabulary may not fill the beam.
-                    read = [self._guidance.read(prefix, tokens[row], gains[row]) for row in real]
-                    yield Description(image, [text for text, _ in read], log_probs[real].tolist(), words=read[0][1])
+                    real = log_probs > BANNED / 2  # A tiny vocabulary may not fill the beam.
+                    yield self._description(image, prefix, tokens[real], log_probs[real].tolist(), gains[real])
+
+    def _description(
+        self,
+        image: Picture,
+        prefix: Prefix,
+        tokens: Int[np.ndarray, "N L"],
+        log_probs: list[float],
+        gains: Float[np.ndarray, "N L"],
+    ) -> Description:
+        read = [self._guidance.read(prefix, *row) for row in zip(tokens, gains, strict=True)]
+        captions, words = zip(*read, strict=True)
+        confidences = [self._guidance.confidence(prefix, *each) for each in zip(words, log_probs, strict=True)]
+        return Description(image, list(captions), log_probs, words=words[0], confidences=confidences)
 
     def _load(self, image: Picture) -> list[UInt8[np.ndarray, "S S 3"]] | OsicError:
         try:

@@ -133,7 +133,8 @@ def run(args: argparse.Namespace) -> int:
             elif args.coco:
                 entries += [{"image_id": name, "caption": caption} for caption in found.captions]
             elif args.csv:
-                sys.stdout.buffer.writelines(outputs.csv_row(path, caption) for caption in found.captions)
+                for caption, confidence in zip(found.captions, found.confidences, strict=True):
+                    sys.stdout.buffer.write(outputs.csv_row(path, caption, confidence))
             else:
                 for caption, log_prob in zip(found.captions, found.log_probs, strict=True):
                     print(*map(printable, [path, caption, *([f"{log_prob:.3f}"] if args.n_best else [])]), sep="\t")

@@ -120,6 +120,11 @@ class Guidance:
         caption = self._continued(prefix, said[:used]) if prefix.text else self._recipe.caption(said)
         return caption, _as_shown(words, self._words(caption))
 
+    def confidence(self, prefix: Prefix, words: Sequence[Word], log_prob: float) -> float:
+        """The geometric mean of the probabilities of the words that the model chose, and of its ending there."""
+        chosen = max(len(words) - len(self._words(prefix.text)), 0)
+        return min(math.exp(log_prob / (chosen + 1)), 1.0)
+
     def _continued(self, prefix: Prefix, tokens: Sequence[int]) -> str:
         before, after = (b"".join(self._spelt[token] for token in some) for some in (prefix.tokens[-1:], tokens[:1]))
         gap = " " if before[-1:].isspace() or after[:1].isspace() else ""

@@ -16,16 +16,17 @@ from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
 from osic_jax.files import write_text
 
-CSV_HEADER = "image,caption\r\n".encode("utf-8-sig")  # Without the mark, Excel reads the system's code page.
+CSV_HEADER = "image,caption,confidence\r\n".encode("utf-8-sig")  # Without the mark, Excel misreads UTF-8.
 _FORMULA = ("=", "+", "-", "@")
 
 
-def csv_row(image: str, caption: str) -> bytes:
+def csv_row(image: str, caption: str, confidence: float) -> bytes:
     def as_text(cell: str, guard: str) -> str:
         return guard * cell.lstrip().startswith(_FORMULA) + printable(cell)
 
     # With "./" the name still leads to the file.
-    csv.writer(row := io.StringIO(), quoting=csv.QUOTE_ALL).writerow([as_text(image, "./"), as_text(caption, "'")])
+    cells = [as_text(image, "./"), as_text(caption, "'"), round(confidence, 3)]
+    csv.writer(row := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
     return row.getvalue().encode()
 
 

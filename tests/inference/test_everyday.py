@@ -12,7 +12,7 @@ from PIL import Image
 
 from osic_jax import Captioner
 from osic_jax.cli import main
-from osic_jax.inference.outputs import CSV_HEADER, csv_row
+from osic_jax.inference.outputs import csv_row
 from osic_jax.runs.trained import open_model
 
 
@@ -65,11 +65,20 @@ def test_csv_holds_no_formula_and_is_read_back(caption, captioner, pictures, cap
     status, out = caption("--csv", "--prefix", "=über", *names)
     assert status == 0 and out.startswith(codecs.BOM_UTF8) and out.count(b"\r\n") == 5
     header, *rows = csv.reader(io.StringIO(out.decode("utf-8-sig")))
-    assert header == ["image", "caption"] and not any(cell[0] in "=+-@" for row in rows for cell in row)
+    assert header == ["image", "caption", "confidence"] and not any(cell[0] in "=+-@" for row in rows for cell in row)
     Path("captions.csv").write_bytes(out)
     expected = {name: [text] for name, text in zip(names, captioner(names, prefix="=über"), strict=True)}
     assert read_back("captions.csv", capsysbinary) == expected
-    assert (CSV_HEADER + csv_row("\t=a\x1b.png", "-1\r=2")).endswith(b'"./\\t=a\\x1b.png","\'-1\\r=2"\r\n')
+    assert csv_row("\t=a\x1b.png", "-1\r=2", 0.12345) == b'"./\\t=a\\x1b.png","\'-1\\r=2",0.123\r\n'
+
+
+def test_confidence_is_the_geometric_mean_of_what_the_model_chose(caption, pictures):
+    flags = ("--prefix", "A Zebra,", "--n-best", 2, *pictures)
+    ranked = [each for entry in json.loads(caption("--json", *flags)[1]) for each in entry["n_best"]]
+    rows = csv.DictReader(io.StringIO(caption("--csv", *flags)[1].decode("utf-8-sig")))
+    for row, each in zip(rows, ranked, strict=True):
+        words_and_end = len(each["caption"].removeprefix("A Zebra,").split()) + 1
+        assert float(row["confidence"]) == pytest.approx(math.exp(each["log_prob"] / words_and_end), abs=5e-4)
 
 
 def test_sidecars_are_never_overwritten_and_are_read_back(caption, captioner, pictures, capsysbinary):
