@@ -130,7 +130,7 @@ class TrainOptions:
     decay_after: tuple[int, ...] = key((8,), "The step schedule decays after each of these numbers of epochs", RISING)
     decay_factor: float = key(0.1, "What each decay multiplies the rate by", between(0, 1))
     weight_decay: float = key(0.0, "Decoupled, on the matrices alone", between(0))
-    drift_penalty: float = key(0.0, "The loss gains half this times the squared distance from the weights that the run began with", between(0))
+    drift_penalty: float = key(0.0, "The loss gains half this times the squared distance from the weights that the run began with, divided by the number of training captions", between(0))
     clip_norm: float = key(1.0, "Limit of the gradient's global norm; 0 is none", between(0))
     backbone_rate_scale: float = key(0.025, "The backbone's share of the learning rate", POSITIVE)
     frozen_epochs: int = key(0, "Keep the backbone frozen for this many epochs first", between(0))

@@ -68,4 +68,7 @@ class Schedule:
         def due(step: int) -> int:
             return step * self.options.validations_per_epoch // self.steps_per_epoch
 
-        return step == self.last_step or due(step) > due(step - 1)
+        # CIDEr is blind to a style that all the references share, so it might prefer an average that hasn't learnt it.
+        average = self.options.average
+        is_mostly_the_start = self.options.init_from and average and step * (1 - average) < 2
+        return step == self.last_step or (due(step) > due(step - 1) and not is_mostly_the_start)

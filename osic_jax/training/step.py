@@ -29,6 +29,7 @@ def train_step(
     config: Config,
     schedule: Schedule,
     scales_loss: bool,
+    drift_penalty: float,
 ) -> TrainState:
     """One update, from a batch that comes as micro-batches. If anything is not finite, nothing is learnt."""
     options = config.train
@@ -50,8 +51,8 @@ def train_step(
     zeros = (optax.tree.zeros_like(state.params), dict.fromkeys(objective.metrics, jnp.float32(0))), state.statistics
     sums, statistics = add_part(0, zeros) if parts == 1 else jax.lax.fori_loop(0, parts, add_part, zeros)
     gradients = optax.tree.scale(1 / loss_scale, sums[0])
-    if options.drift_penalty:  # L2-SP (Li et al., 2018).
-        gradients = optax.tree.add_scale(gradients, options.drift_penalty, optax.tree.sub(state.params, state.start))
+    if drift_penalty:  # L2-SP (Li et al., 2018).
+        gradients = optax.tree.add_scale(gradients, drift_penalty, optax.tree.sub(state.params, state.start))
     metrics = optax.tree.scale(1 / parts, sums[1]) | {"gradient_norm": global_norm(gradients), "updates": 1}
 
     chain = optimiser.chain(state.params, schedule.learning_rate(step), metrics["gradient_norm"])

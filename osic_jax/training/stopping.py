@@ -24,8 +24,7 @@ class Patience:
         return 0 < self._options.patience <= self.stale
 
     def note(self, step: int, cider: float) -> None:
-        # A young average is mostly the starting model. A new language scores 0 for a while.
-        if step * (1 - self._options.average) < 1 or not cider:
+        if not step or not cider:  # A new language scores 0 for a while.
             return
         self.stale = 0 if cider > self.peak else self.stale + 1
         self.peak = max(self.peak, cider)

@@ -75,6 +75,8 @@ class Trainer:
             config=self.config,
             schedule=schedule,
             scales_loss=self.compute.dtype == "float16",
+            # Like a prior, it counts for less the more captions there are to learn from.
+            drift_penalty=self.config.train.drift_penalty / sum(map(len, references)),
         )
         self.step = compiled(step, donate_argnums=0, out_shardings=layout.for_state(self.abstract_state))
 

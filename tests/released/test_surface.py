@@ -10,7 +10,8 @@ import osic_jax
 
 # Where a bundled config differs from a release's. CHANGELOG.md has the upgrade step of each.
 SAMPLER = {"scst.sampler", "scst.temperature"}
-CHANGED = {"coco_scst": SAMPLER, "flickr8k_scst": SAMPLER, "flickr30k_scst": SAMPLER, "finetune": {"train.init_from"}}
+FINETUNE = {"train.init_from", "train.epochs", "train.patience", "train.average", "train.cells"}
+CHANGED = {"coco_scst": SAMPLER, "flickr8k_scst": SAMPLER, "flickr30k_scst": SAMPLER, "finetune": FINETUNE}
 
 
 @pytest.fixture(scope="module")

@@ -70,6 +70,16 @@ def test_the_cosine_schedule_and_validations_within_an_epoch():
     assert [step for step in range(1, 21) if schedule.validates_at(step)] == [4, 7, 10, 14, 17, 20]
 
 
+def test_an_average_that_is_still_mostly_the_starting_model_is_not_validated():
+    def validated(overrides):
+        schedule = Schedule.of(resolve(load_config("finetune"), {"train.average": 0.875} | overrides), 40)
+        return [step for step in range(1, 26) if schedule.validates_at(step)]
+
+    assert validated({}) == [20, 25]
+    assert validated({"train.max_steps": 7})[0] == 7
+    assert validated({"train.init_from": ""}) == validated({"train.average": 0.0}) == [5, 10, 15, 20, 25]
+
+
 def test_every_row_of_table_4_is_an_override_and_another_model():
     refiners = [
         {"model.ddr.layers": 0},

@@ -43,6 +43,7 @@ class Steps:
             config=config,
             schedule=Schedule.of(config, 40),
             scales_loss=scales_loss,
+            drift_penalty=config.train.drift_penalty,
         )
         self._step = jax.jit(step)
 
