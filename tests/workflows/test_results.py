@@ -20,7 +20,7 @@ def lines(header, row):
 
 
 TABLES = {
-    "ours.csv": CSV_HEADER + b"".join(csv_row(name, text) for name, text in SAID.items()),
+    "ours.csv": CSV_HEADER + b"".join(csv_row(name, text, 0.5) for name, text in SAID.items()),
     "confidence.csv": lines(["image,caption,confidence"], lambda n, t: f'{n},"{t}",0.5'),
     "bare.tsv": lines([], lambda n, t: f"{n}\t{t}"),
     "objects.tsv": lines([], lambda n, t: f"{n}\t{json.dumps([{'caption': t}])}"),
