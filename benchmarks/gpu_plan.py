@@ -42,6 +42,11 @@ def cpu_seconds() -> float:
     return time.process_time() + sum(os.times()[2:4])  # ptxas may be a child process.
 
 
+def in_place_of_the_reward(_: Any, result: Any, images: jax.Array, tokens: jax.Array) -> jax.Array:
+    """JAX can't lower a call to the host without a card. Like the reward, this needs every token."""
+    return jax.lax.optimization_barrier(tokens.cumsum(-1)[..., -result.shape[-1] :].astype(result.dtype))
+
+
 def trace(case: str, overrides: dict[str, str], layout: Layout, memory: float) -> tuple[Any, dict[str, Any]]:
     rig = Rig(CONFIGS[case], overrides, layout=layout, memory=memory)
     if case != "beam":
@@ -83,6 +88,7 @@ def main() -> None:
     jax.devices()  # Loads the CUDA plug-in.
     layout = Layout(devices=topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices)
     fused_attention.works = lambda *_: True  # There is no card to try a kernel on.
+    jax.pure_callback = in_place_of_the_reward
     results: dict[str, Any] = {"jax": jax.__version__, "card_gb": args.card_gb}
     for case in args.cases:
         jax.clear_caches()
