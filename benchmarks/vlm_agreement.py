@@ -1,6 +1,6 @@
 """How many of SmolVLM's greedy captions equal those of transformers.
 
-.venv-torch/bin/python benchmarks/vlm_agreement.py [--same-pixels] PHOTO ...
+.venv-torch/bin/python benchmarks/vlm_agreement.py PHOTO ...
 """
 
 import argparse
@@ -16,9 +16,7 @@ from osic_jax.runs.vision_language import ONE_SENTENCE
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", nargs="+")
-    parser.add_argument("--same-pixels", action="store_true", help="resize once for transformers too, not twice")
-    args = parser.parse_args()
-    photos = args.photos
+    photos = parser.parse_args().photos
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": ONE_SENTENCE}]}]
@@ -26,9 +24,7 @@ def main() -> None:
     equal = 0
     for photo, ours in zip(photos, Captioner.load(SMOLVLM)(photos), strict=True):
         picture = Image.open(photo).convert("RGB")
-        if args.same_pixels:
-            picture = picture.resize((512, 512), Image.Resampling.LANCZOS)
-        inputs = processor(text=prompt, images=[picture], do_resize=not args.same_pixels, return_tensors="pt")
+        inputs = processor(text=prompt, images=[picture], return_tensors="pt")
         tokens = model.generate(**inputs, max_new_tokens=100)[0, inputs.input_ids.shape[1] :]
         theirs = processor.decode(tokens, skip_special_tokens=True).strip()
         equal += ours == theirs

@@ -119,7 +119,15 @@ def input_size(settings: Settings, preprocessor: Settings) -> int:
 
 
 def resize_filter(settings: Settings, preprocessor: Settings) -> str:
-    """The name of the filter that the weights' pictures were resized with. Bicubic if the files imply none."""
+    """How the weights' pictures were resized, in the terms of `load_image`. Bicubic if the files imply nothing."""
+    name = _filter_name(settings, preprocessor)
+    if "max_image_size" in preprocessor:  # Idefics3 scales a picture for cutting into tiles, and squashes that.
+        (longer_side,) = counts(section(preprocessor, "size"), "longest_edge", 1456, 1)
+        return f"{name} via {min(longer_side, 4096)}"
+    return name
+
+
+def _filter_name(settings: Settings, preprocessor: Settings) -> str:
     if timm := section(settings, "pretrained_cfg"):
         return choice(timm, "interpolation", "bicubic", *FILTERS)
     if preprocessor.get("resample") is not None:

@@ -64,7 +64,10 @@ Picture = ImageSource | str | os.PathLike | bytes | BinaryIO | Image.Image | np.
 
 
 def load_image(image: Picture, size: int, resize_filter: str = "bicubic") -> "UInt8[np.ndarray, 'size size 3']":
-    """The whole picture in RGB, upright, squashed to a square with Pillow's filter of that name."""
+    """The whole picture in RGB, upright, squashed to a square with Pillow's filter of that name.
+
+    A name such as "lanczos via 2048" first scales the picture until its longer side is that long.
+    """
     return load_at_sizes(image, [(size, resize_filter)])[0]
 
 
@@ -100,7 +103,8 @@ def try_decoding(data: bytes) -> str:
 
 def _decoded(data: bytes, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
     picture = open_encoded(data)
-    pixels = _draft(picture, 2 * size)  # Twice the target leaves the filter enough to hide a JPEG's cruder scaling.
+    # Twice the target leaves the filter enough to hide a JPEG's cruder scaling.
+    pixels = _draft(picture, 2 * size, _steps(resize_filter)[1])
     return decode_in_turn(picture, pixels, lambda: _squashed(_visible(picture, data)[0], size, resize_filter))
 
 
@@ -117,16 +121,17 @@ def decode_in_turn(picture: Image.Image, pixels: int, decode: Callable[[], Resul
     return _LARGE_PICTURES.submit(decode_and_close).result() if pixels > _LARGE_PIXELS else decode_and_close()
 
 
-def _draft(picture: Image.Image, least_side: int) -> int:
+def _draft(picture: Image.Image, least_side: int, least_longer_side: int = 0) -> int:
     """Has a JPEG decoded at a reduced size. Gives the number of pixels that decoding will hold."""
     full_size = picture.size
-    picture.draft(None, (least_side, least_side))
+    width, height = (max(least_side, least_longer_side * side // max(full_size)) for side in full_size)
+    picture.draft(None, (width, height))
     return math.prod(full_size if picture.info.get("progressive") else picture.size)
 
 
 def pixels_held(data: bytes, size: int = 512) -> int:
-    """How many pixels it takes to load this file at `size` or less. Reads only its header."""
-    return _draft(open_encoded(data), 2 * size)
+    """How many pixels it takes to load this file at `size` or less, via four times that. Reads only its header."""
+    return _draft(open_encoded(data), 2 * size, 4 * size)
 
 
 def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Image, str]:
@@ -144,7 +149,19 @@ def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Ima
 
 
 def _squashed(picture: Image.Image, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
-    return np.array(picture.resize((size, size), Image.Resampling[resize_filter.upper()]))
+    resampling, longer_side = _steps(resize_filter)
+    if longer_side:
+        shorter_side = int(longer_side * min(picture.size) / max(picture.size))
+        shorter_side = max(1, shorter_side + shorter_side % 2)  # Even, as in transformers.
+        is_wide = picture.width >= picture.height
+        picture = picture.resize((longer_side, shorter_side) if is_wide else (shorter_side, longer_side), resampling)
+    return np.array(picture.resize((size, size), resampling))
+
+
+def _steps(resize_filter: str) -> tuple[Image.Resampling, int]:
+    """The filter, and the longer side after a first resizing. That is 0 if there is none."""
+    name, _, longer_side = resize_filter.partition(" via ")
+    return Image.Resampling[name.upper()], int(longer_side or 0)
 
 
 def _named(image: Any) -> tuple[Any, str]:

@@ -26,7 +26,7 @@ class BackboneConfig(Protocol):
 
     @property
     def resize_filter(self) -> str:
-        """Pillow's name for the filter that brings a picture to `image_size`, in lower case."""
+        """Pillow's name for the filter that brings a picture to `image_size`, as `load_image` takes it."""
 
     @property
     def mean(self) -> RGB: ...

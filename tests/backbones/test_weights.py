@@ -116,6 +116,11 @@ def test_impossible_statistics_are_refused(tmp_path, text):
         ({"image_processor": {"image_processor_type": "ViTImageProcessor"}}, IMAGENET_MEAN[0], "bilinear"),
         ({"image_processor": {"image_processor_type": "BitImageProcessor"}}, IMAGENET_MEAN[0], "bicubic"),
         ({"processor_class": "CLIPProcessor"}, 0.75, "nearest"),
+        (
+            {"image_processor": {"resample": 1, "max_image_size": {}, "size": {"longest_edge": 64}}},
+            IMAGENET_MEAN[0],
+            "lanczos via 64",
+        ),
     ],
 )
 def test_the_processors_file_comes_first_and_names_the_filter(tmp_path, processor, mean, resize_filter):

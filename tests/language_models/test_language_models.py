@@ -39,7 +39,7 @@ def oracle(vlm, picture):
     tensors = safetensors.numpy.load_file(vlm / "model.safetensors")
     inner = tokenizers.Tokenizer.from_file(str(vlm / "tokenizer.json"))
     model = open_model(vlm)
-    (grid,) = model.recipe.blueprint().bind(model.params).features(load_image(picture, 32, "lanczos")[None])
+    (grid,) = model.recipe.blueprint().bind(model.params).features(load_image(picture, 32, "lanczos via 128")[None])
     squares = [grid[0, row : row + 2, column : column + 2].ravel() for row in (0, 2) for column in (0, 2)]
     tile = np.array(squares, float) @ tensors["model.connector.modality_projection.proj.weight"].T
 
@@ -70,7 +70,7 @@ def test_packed_captions_get_the_logits_of_the_equations(vlm, picture, oracle):
         model = opened.recipe.blueprint().bind(params)
         return model.decoder(model.read(model.features(pixels)), rows.inputs, rows.positions)
 
-    ours = jax.jit(logits)(opened.params, load_image(picture, 32, "lanczos")[None])[0]
+    ours = jax.jit(logits)(opened.params, load_image(picture, 32, "lanczos via 128")[None])[0]
     np.testing.assert_allclose(ours[:6], np.concatenate([oracle([70, 260, 71]), oracle([261])]), atol=2e-3)
 
 
@@ -116,7 +116,7 @@ def test_beams_prefixes_and_samples_have_the_probabilities_of_teacher_forcing(tu
     (best,) = captioner.describe(picture, 3)
     targets = tokenizer.targets(best.captions[0], 10)
     rows = pack(np.array([[targets]]), len(targets), special=tokenizer.special)
-    image = model.read(model.features(load_image(picture, 32, "lanczos")[None]))
+    image = model.read(model.features(load_image(picture, 32, "lanczos via 128")[None]))
     logits = np.array(model.decoder(image, rows.inputs, rows.positions)[0])
     logits[:, list(tokenizer.special.banned)] = logits[0, tokenizer.special.end] = -np.inf
     log_probs = np.array(jax.nn.log_softmax(logits))[np.arange(len(targets)), targets]

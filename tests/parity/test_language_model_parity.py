@@ -10,7 +10,8 @@ from PIL import Image, ImageDraw
 from tiny_llama import TEXT, write_llama
 
 from osic_jax import Captioner
-from osic_jax.backbones import locate_pretrained
+from osic_jax.backbones import describe_pretrained, locate_pretrained
+from osic_jax.data.images import load_image
 from osic_jax.language_models import open_language_model, read_language_model
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
@@ -74,17 +75,27 @@ def test_llama3s_rotations_wider_heads_and_an_untied_output(tmp_path):
 
 @pytest.fixture(scope="module")
 def picture():
-    image = Image.new("RGB", (512, 512), "white")
+    image = Image.new("RGB", (640, 483), "white")
     ImageDraw.Draw(image).ellipse((60, 80, 300, 320), "red")
     ImageDraw.Draw(image).text((120, 380), "OPEN", "black", font_size=90)
     return image
+
+
+@pytest.mark.parametrize("size", [(640, 427), (333, 500), (224, 224), (4032, 3024), (900, 3)])
+def test_smolvlms_pixels(tmp_path, size):
+    noise = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
+    Image.fromarray(noise).resize(size).save(file := tmp_path / "photo.jpg")
+    processor = transformers.AutoImageProcessor.from_pretrained(SMOLVLM, do_image_splitting=False, backend="pil")
+    theirs = processor(Image.open(file), do_rescale=False, do_normalize=False, return_tensors="np").pixel_values
+    tower = describe_pretrained(SMOLVLM)
+    np.testing.assert_array_equal(load_image(file, 512, tower.resize_filter), theirs[0, 0].transpose(1, 2, 0))
 
 
 def test_smolvlms_logits_and_greedy_caption(picture):
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": ONE_SENTENCE}]}]
     text = processor.apply_chat_template(question, add_generation_prompt=True)
-    inputs = processor(text=text, images=[picture], size={"longest_edge": 512}, return_tensors="pt")
+    inputs = processor(text=text, images=[picture], return_tensors="pt")
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
     theirs = model.generate(**inputs, max_new_tokens=60, output_logits=True, return_dict_in_generate=True)
     tokens = theirs.sequences[:, inputs.input_ids.shape[1] - 1 :].numpy()
@@ -95,7 +106,7 @@ def test_smolvlms_logits_and_greedy_caption(picture):
         ours = opened.recipe.blueprint().bind(params)
         return ours.decoder(ours.read(pixels), tokens[:, :-1], np.arange(tokens.shape[1] - 1)[None])
 
-    ours = jax.jit(logits)(opened.params, np.array(picture)[None])
+    ours = jax.jit(logits)(opened.params, load_image(picture, 512, opened.recipe.backbone.resize_filter)[None])
     np.testing.assert_allclose(ours, torch.stack(theirs.logits, 1), atol=5e-3)
     caption = Captioner(opened.recipe, opened.params)(picture)
     assert caption == processor.decode(tokens[0, 1:], skip_special_tokens=True).strip()
