@@ -131,6 +131,10 @@ class OSIC(nnx.Module):
         return self.backbone((images / 255 - jnp.array(backbone.mean)) / jnp.array(backbone.std), key)
 
     def features(self, images: UInt8[Array, "B S S 3"]) -> list[Float[Array, "B h h c"]]:
+        if self.config.is_multimodal and jax.default_backend() == "cpu":
+            # One tile's activations fill a CPU's cache, so the tower takes the pictures in turn.
+            each = jax.lax.map(lambda image: self.as_features(self.sights(image)), images[:, None])
+            return [sight[:, 0] for sight in each]
         return self.as_features(self.sights(images))
 
     def as_features(self, sights: Sights) -> list[Float[Array, "B h h c"]]:

@@ -15,6 +15,7 @@ from osic_jax import Captioner, OsicError, Sampling, evaluate, train
 from osic_jax.cli import main
 from osic_jax.data.images import load_image
 from osic_jax.data.packing import pack
+from osic_jax.inference.search import SearchOptions, make_search
 from osic_jax.model.paths import LORA
 from osic_jax.runs.trained import open_model
 from osic_jax.runs.vision_language import ONE_SENTENCE
@@ -114,9 +115,13 @@ def test_beams_prefixes_and_samples_have_the_probabilities_of_teacher_forcing(tu
     opened = open_model(tuned, "last")
     tokenizer, model = opened.recipe.tokenizer, opened.recipe.blueprint().bind(opened.params)
     (best,) = captioner.describe(picture, 3)
-    targets = tokenizer.targets(best.captions[0], 10)
+    pixels = load_image(picture, 32, "lanczos via 128")[None]
+    # The search's own tokens, since a text has several spellings.
+    search = make_search(opened.recipe.blueprint().bind, SearchOptions.of(opened.recipe))
+    tokens = search(opened.params, pixels).tokens[0, 0].tolist()
+    targets = [token for token in tokens if token != tokenizer.special.pad]
     rows = pack(np.array([[targets]]), len(targets), special=tokenizer.special)
-    image = model.read(model.features(load_image(picture, 32, "lanczos via 128")[None]))
+    image = model.read(model.features(pixels))
     logits = np.array(model.decoder(image, rows.inputs, rows.positions)[0])
     logits[:, list(tokenizer.special.banned)] = logits[0, tokenizer.special.end] = -np.inf
     log_probs = np.array(jax.nn.log_softmax(logits))[np.arange(len(targets)), targets]
