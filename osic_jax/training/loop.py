@@ -27,6 +27,7 @@ from osic_jax.training.state import totals_of
 from osic_jax.training.stopping import Interrupted, Patience, listening_for_stop, until_stopped
 from osic_jax.training.trainer import Trainer
 from osic_jax.training.validation import Validator
+from osic_jax.training.word_meanings import with_meanings
 
 
 @dataclass
@@ -105,6 +106,11 @@ class Loop:
         self.validator = Validator(setup.recipe, trainer, setup.dataset.splits["val"], self.val_inputs)
         # With cached features the devices have no use for the backbone.
         self.frozen = self.layout.put_state(frozen if isinstance(self.train_inputs, Pixels) else HEAD.select(frozen))
+        if setup.starting_model and self.step == 0:
+            say("Matching the new tokens to the starting model's own, by what it says of the training pictures.")
+            pictures = (setup.dataset.splits["train"], self.train_inputs)
+            params = with_meanings(setup.checkpoint.params, self.frozen, setup.starting_model, trainer, *pictures)
+            setup.checkpoint = setup.checkpoint._replace(params=params)
         self.state = self.layout.put_state(trainer.first_state(setup.checkpoint))
         setup.checkpoint = Checkpoint(self.step, frozen, {}, {})  # The host keeps no second copy of what trains.
 

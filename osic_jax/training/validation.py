@@ -16,12 +16,17 @@ from osic_jax.text.scripts import splitter
 from osic_jax.training.trainer import Trainer
 
 
+def split_decoder(recipe: Recipe, trainer: Trainer) -> SplitDecoder:
+    """For the trainer's model or its starting model. It computes as `trainer` does."""
+    search = dataclasses.replace(SearchOptions.of(recipe), frozen=trainer.backbone_is_frozen)
+    blueprint = trainer.blueprint if recipe is trainer.recipe else recipe.blueprint(trainer.compute)
+    return SplitDecoder(blueprint.bind, recipe, search, trainer.layout)
+
+
 class Validator:
     def __init__(self, recipe: Recipe, trainer: Trainer, records: Sequence[Record], inputs: Inputs) -> None:
-        """It computes as `trainer` does. `inputs` are those of the `records`."""
-        search = dataclasses.replace(SearchOptions.of(recipe), frozen=trainer.backbone_is_frozen)
-        blueprint = trainer.blueprint if recipe is trainer.recipe else recipe.blueprint(trainer.compute)
-        self._decoder = SplitDecoder(blueprint.bind, recipe, search, trainer.layout)
+        """`inputs` are those of the `records`."""
+        self._decoder = split_decoder(recipe, trainer)
         self._inputs = inputs
         self._ids = [record.id for record in records]
         self._split = splitter(captions_of(records))

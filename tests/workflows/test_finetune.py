@@ -13,9 +13,12 @@ from osic_jax.config import load_config, resolve
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.trained import open_model
+from osic_jax.text.alignment import Links
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END
-from osic_jax.training.new_words import carry_over, same_tokens
+from osic_jax.training import word_meanings
+from osic_jax.training.new_words import StartingModel, carry_over, same_tokens
+from osic_jax.training.word_meanings import moved_to_meanings
 from osic_jax.workflows.train.setup import plan
 
 GERMAN = ["Ein großes Bild (bunt) für 5 €.", "Ein großes Bild, Nummer 2.", "Zwei Formen, grün."]
@@ -102,6 +105,34 @@ def test_every_known_word_keeps_its_weights_under_the_new_tokenizer(xe_run, tune
         ((was,), (now,)) = old.recipe.tokenizer.encode(word), new.encode(word)
         np.testing.assert_array_equal(params["decoder.words"][now], old.params["decoder.words"][was])
     assert params["decoder.word_bias"][END] == old.params["decoder.word_bias"][END]
+
+
+def test_a_new_token_moves_to_the_old_ones_that_it_is_linked_with(xe_run, tuned):
+    old, recipe = open_model(xe_run), open_model(tuned).recipe
+    kept = same_tokens(old.recipe.tokenizer, recipe.tokenizer)
+    params = carry_over(old.params, kept, recipe)
+    (word,), known = recipe.tokenizer.encode("großes"), max(kept)
+    links = Links(np.array([5, 6, 7]), np.array([word, word, known]), np.array([3.0, 1.0, 2.0]))
+    moved = moved_to_meanings(params, StartingModel.of(old.recipe, old.params), links, recipe)
+    table = old.params["decoder.words"]
+    expected = params["decoder.words"].copy()
+    expected[word] += 0.9 * table[5] + 0.1 * table[6] - table.mean(0)
+    assert moved.keys() == {"decoder.words"}
+    np.testing.assert_allclose(moved["decoder.words"], expected, atol=1e-6)
+
+
+def test_new_words_start_at_what_the_starting_model_says_of_their_pictures(german, xe_run, tmp_path, monkeypatch):
+    old = open_model(xe_run)
+    first, second = old.recipe.tokenizer.words[6:8]
+    overrides = german | {"train.max_steps": 1, "train.learning_rate": 1e-9}
+    records = plan(resolve(load_config("finetune"), overrides), RunFolder(tmp_path), False)[0].dataset.splits["train"]
+    drafts = [second if "Formen" in record.captions[0] else first for record in records]
+    monkeypatch.setattr(word_meanings, "split_decoder", lambda *_: lambda *_: drafts)
+    new = open_model(train("finetune", tmp_path, overrides), "last")
+    for word, meaning in {"großes": first, "Formen": second}.items():
+        row = new.params["decoder.words"][new.recipe.tokenizer.encode(word)]
+        nearest = np.linalg.norm(old.params["decoder.words"] - row, axis=1).argmin()
+        assert old.recipe.tokenizer.words[nearest] == meaning
 
 
 def test_a_vocabulary_of_words_grows(german, tiny, xe_run, tmp_path, capsys):
