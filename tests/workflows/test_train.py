@@ -54,6 +54,14 @@ def test_without_the_cache_training_is_the_same(tiny, xe_run, tmp_path):
         assert streamed["loss"] == pytest.approx(cached["loss"], rel=1e-3)
 
 
+def test_stochastic_depth_does_not_change_the_cached_features(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("OSIC_CACHE_DIR", str(tmp_path))
+    swin = tiny | {"model.backbone.name": "swin_demo", "model.backbone.pretrained": False, "train.max_steps": 1}
+    for rate in (0.0, 0.3):
+        train("cpu_xe", tmp_path / str(rate), swin | {"model.backbone.drop_path": rate})
+    assert len(list(tmp_path.rglob("rows.f16"))) == 1
+
+
 def test_a_backbone_is_unfrozen_and_trains_from_then_on(tiny, tmp_path):
     overrides = tiny | {"model.backbone.frozen": False, "train.frozen_epochs": 1, "train.remat": True}
     pretrained = load_pretrained(tiny["model.backbone.name"])[1]

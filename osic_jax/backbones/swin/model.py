@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ class SwinConfig:
     window: int = 7
     image_size: int = 224
     patch: int = 4
-    drop_path: float = 0.1
+    drop_path: float = field(default=0.1, repr=False)  # The repr keys cached features, which drop no path.
     mean: RGB = IMAGENET_MEAN
     std: RGB = IMAGENET_STD
     resize_filter: str = "bicubic"
