@@ -2,7 +2,7 @@
 
     python main.py --config flickr8k_scst [--config.train.init_from=RUN]
 
-11,415 steps, on a GPU. We have not run it.
+11,415 steps, on a GPU. docs/results.md has a run of 2 epochs on a frozen Swin-B.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python main.py --config flickr8k_xe --config.data.path=FOLDER
 
-11,415 steps, on a GPU. The paper reports CIDEr 82.9 on the test split; we have not run it.
+11,415 steps, on a GPU. The paper reports CIDEr 82.9 on the test split. docs/results.md has a run on a frozen Swin-B.
 """
 
 from ml_collections import ConfigDict
