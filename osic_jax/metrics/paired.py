@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-INTERVAL_RESAMPLES = 2000
+_INTERVAL_RESAMPLES = 2000
 _DRAWN_AT_ONCE = 1 << 21  # Images. It bounds memory.
 
 
@@ -44,7 +44,7 @@ class Tally(NamedTuple):
 
     def interval(self) -> list[float]:
         """The 95% interval."""
-        return np.percentile(self.resampled(INTERVAL_RESAMPLES), [2.5, 97.5]).tolist()
+        return np.percentile(self.resampled(_INTERVAL_RESAMPLES), [2.5, 97.5]).tolist()
 
 
 class Difference(NamedTuple):

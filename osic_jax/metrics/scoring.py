@@ -14,7 +14,6 @@ from osic_jax.metrics.java import JavaError
 from osic_jax.metrics.language import is_english
 from osic_jax.metrics.markers import warn_of_markers
 from osic_jax.metrics.paired import Tally
-from osic_jax.metrics.statistics import bootstrap_interval
 from osic_jax.metrics.units import CHARACTERS, split_into_units
 
 _NOTES = {
@@ -82,9 +81,10 @@ def _score(
     cider = official.cider(captions, truths)
     found = [*official.bleu(captions, truths), meteor, official.rouge_l(captions, truths), cider]
     tallies = {name: tally for name, tally in zip(SCORES, found, strict=True) if tally}
+    ordered = Tally.of_mean(np.sort(cider.counts[:, 0]))  # So that the interval doesn't depend on the images' order.
     scores = {
         **{name: tallies[name].score if name in tallies else None for name in SCORES},
-        "CIDEr-95%": bootstrap_interval(cider.counts[:, 0]) if len(captions) > 1 else None,
+        "CIDEr-95%": ordered.interval() if len(captions) > 1 else None,
         "images": len(captions),
     }
     return Scored(scores | method, tallies)

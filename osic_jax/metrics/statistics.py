@@ -1,11 +1,6 @@
-"""What a score hides: its noise, and captions that stop mid-phrase, shrink, or copy the training set."""
+"""What a score hides: captions that stop mid-phrase, shrink, or copy the training set."""
 
 from collections.abc import Iterable, Sequence
-
-import numpy as np
-from jaxtyping import Float
-
-from osic_jax.metrics.paired import INTERVAL_RESAMPLES
 
 # Words that often end a whole sentence ("a hat on", "drives by", "next to her") are left out.
 BAD_LAST_WORDS = frozenset(
@@ -16,14 +11,6 @@ BAD_LAST_WORDS = frozenset(
 _DANGLING_BEFORE_ON = frozenset(
     {"is", "are", "sits", "sitting", "stands", "standing", "laying", "lying", "riding", "walking", "parked"}
 )
-
-
-def bootstrap_interval(scores: Float[np.ndarray, "n"]) -> list[float]:
-    """The middle 95% of the mean over resampled images. Sorting makes it independent of their order."""
-    rng = np.random.default_rng(0)
-    scores = np.sort(scores)
-    means = [rng.choice(scores, len(scores)).mean() for _ in range(INTERVAL_RESAMPLES)]
-    return np.percentile(means, [2.5, 97.5]).tolist()
 
 
 def has_bad_ending(words: Sequence[str]) -> bool:
