@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import platformdirs
 
@@ -68,29 +68,19 @@ def _is_another_live_process(pid: int) -> bool:
     return True
 
 
-@contextlib.contextmanager
-def _replacing(path: Path, partial: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+def write_text(path: Path, text: str) -> None:
     """Replaces `path` in one step: a reader sees the old content or the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial_beside(path)
     try:
         partial.unlink(missing_ok=True)  # It may be a link that someone left for us.
-        with partial.open(mode, **options) as file:
-            yield file
+        with partial.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with _replacing(path, _partial_beside(path), "x", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
-
-
-def write_large(path: Path, data: bytes) -> None:
-    with _replacing(path, fresh_partial_beside(path), "xb") as file:
-        file.write(data)
 
 
 def write_json(path: Path, value: Any) -> None:

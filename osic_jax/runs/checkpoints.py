@@ -28,8 +28,9 @@ from orbax.checkpoint import checkpoint_managers as keep
 
 from osic_jax.console import warn
 from osic_jax.errors import OsicError
-from osic_jax.runs.frozen import digest_of, frozen_file, read_frozen, remove_frozen, write_frozen
+from osic_jax.runs.frozen import digest_of, frozen_file, read_frozen, remove_frozen
 from osic_jax.runs.migrations import FORMAT_VERSION, migrate_checkpoint_info, migrate_optimiser
+from osic_jax.runs.tensor_file import write_tensors
 
 _KEEP_LAST = 2
 _SECONDS_TO_SETTLE = 5
@@ -167,7 +168,7 @@ class Checkpoints:
         is_stored = any(self.info(step).get("frozen") == self._frozen for step in self.steps())
         if self._frozen and not is_stored and jax.process_index() == 0:
             self._require_room(dict(weights), "Could not save the frozen weights")
-            write_frozen(frozen_file(self._path, self._frozen), weights)
+            write_tensors(frozen_file(self._path, self._frozen), weights)
 
     def save(self, step: int, params: Mapping[str, Any], optimiser: Mapping[str, Any], info: Mapping[str, Any]) -> None:
         """Every host calls this. One host copies the arrays and goes on, while a thread writes them."""

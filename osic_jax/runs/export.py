@@ -24,6 +24,7 @@ from osic_jax.files import building_folder
 from osic_jax.model.paths import BACKBONE, as_backbone
 from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
+from osic_jax.runs.tensor_file import write_tensors
 
 FILES = ("export.json", "config.json", "vocab.json", "model.safetensors")
 
@@ -102,7 +103,7 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
     tensors = stored_as(dtype, recipe, {path: x for path, x in params.items() if path not in on_the_hub})
     with building_folder(out, marker="export.json") as partial:
         write_recipe(partial, dataclasses.replace(recipe, config=recipe.config.without_paths()))
-        (partial / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))
+        write_tensors(partial / "model.safetensors", tensors)
         digest = _sha256(partial / "model.safetensors")
         write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, **sources})
 

@@ -9,7 +9,6 @@ import safetensors.numpy
 
 from osic_jax.data.feature_cache import weights_digest
 from osic_jax.errors import OsicError
-from osic_jax.files import write_large
 
 
 def digest_of(weights: Mapping[str, np.ndarray]) -> str:
@@ -22,13 +21,9 @@ def frozen_file(folder: Path, digest: str) -> Path:
     return folder / f"frozen-{digest}.safetensors"
 
 
-def write_frozen(file: Path, weights: Mapping[str, np.ndarray]) -> None:
-    write_large(file, safetensors.numpy.save({path: np.asarray(x, order="C") for path, x in weights.items()}))
-
-
 def read_frozen(file: Path) -> dict[str, np.ndarray]:
     try:
-        weights = safetensors.numpy.load_file(file)
+        weights = safetensors.numpy.load_file(file, backend="pread")  # A mapped file would be a second copy.
     except (OSError, safetensors.SafetensorError):
         weights = {}
     if file != frozen_file(file.parent, digest_of(weights)):

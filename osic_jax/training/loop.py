@@ -112,7 +112,9 @@ class Loop:
             params = with_meanings(setup.checkpoint.params, self.frozen, setup.starting_model, trainer, *pictures)
             setup.checkpoint = setup.checkpoint._replace(params=params)
         self.state = self.layout.put_state(trainer.first_state(setup.checkpoint))
-        setup.checkpoint = Checkpoint(self.step, frozen, {}, {})  # The host keeps no second copy of what trains.
+        # The host keeps only what a second trainer will need.
+        will_unfreeze = self.step < self.schedule.unfreeze_step < self.schedule.last_step
+        setup.checkpoint = Checkpoint(self.step, frozen if will_unfreeze else {}, {}, {})
 
     def unload_trainer(self) -> None:
         params = self.setup.checkpoint.params | self.weights()

@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import re
@@ -14,12 +15,17 @@ from pycocoevalcap.cider.cider import Cider
 
 from osic_jax import Decoder, evaluate, train
 from osic_jax.model.parameters import Blueprint
+from osic_jax.runs.folder import RunFolder
 from osic_jax.workflows.report import write_report
 from osic_jax.workflows.report.insight import correlations
 from osic_jax.workflows.report.sweep_page import by_layers
 
 HOSTILE = "a red <script>document.title='ran'</script> <img src=x> circle"
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+
+
+def on_devices():
+    return sum(array.nbytes for array in jax.live_arrays())
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +50,16 @@ def test_training_writes_a_page_with_everything_inside(run):
     assert len(badges(page)) == 6 and badges(page) == sorted(badges(page), reverse=True)
     assert "<script" not in page and "&lt;script&gt;" in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src="|href="|url\()(.{5})', page))
+
+
+def test_training_gives_its_memory_back_before_the_page_loads_the_model(tiny, tmp_path, monkeypatch):
+    held = []
+    monkeypatch.setattr("osic_jax.workflows.report.write_report", lambda *_, **__: held.append(on_devices()))
+    gc.collect()
+    before = on_devices()
+    run = train("cpu_xe", tmp_path / "run", tiny | {"train.max_steps": 1, "train.report": True})
+    weights = sum(x.nbytes for x in RunFolder(run).checkpoints.weights().params.values())
+    assert held[0] - before < weights / 10
 
 
 def test_the_page_follows_eval_and_outlives_the_data(run, tmp_path, without_java, capsys):

@@ -60,8 +60,10 @@ def train(
         try:
             loop = Loop(prepare(asked, run, trust_code or asked.code()), run)
             is_stale = loop.run() or not (run.path / "report.html").exists()
+            best_captions = loop.best_captions
+            del loop  # The report loads the model again, and needs the room.
             if is_stale and asked.train.report and is_first:
-                _report(run, loop.best_captions)
+                _report(run, best_captions)
             if is_first and (improvement := read_improvement(run)):
                 say(improvement.sentence(takes_added_pictures(asked)))
         except OSError as error:
