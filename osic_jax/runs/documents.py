@@ -14,7 +14,7 @@ from osic_jax.config import Config, flatten, nest
 from osic_jax.errors import OsicError
 from osic_jax.files import write_json
 from osic_jax.language_models import language_model_from_json, language_model_to_json
-from osic_jax.runs.migrations import FORMAT_VERSION, migrate_document
+from osic_jax.runs.migrations import FORMAT_VERSION, migrate_config, migrate_document
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import tokenizer_from_json
@@ -82,7 +82,7 @@ def read_config(folder: Path) -> Config:
     """Imports none of the code that it names."""
     stored = read_document(folder / "config.json")
     with unless_edited(folder / "config.json"):
-        return Config.of(flatten(stored["config"]))
+        return Config.of(migrate_config(flatten(stored["config"])))
 
 
 def read_recipe(folder: Path, trust: Trust) -> Recipe:

@@ -4,6 +4,7 @@ Format 2 added config keys, components, sub-words, a backbone's pixel statistics
 Format 3 added config keys, language models, the pictures that were trained on, a backbone's resizing filter, and each
 image's share of the added scores. It also keeps frozen weights in a file of their own, and renames a checkpoint's live
 weights.
+Format 4 added config keys, and the score that ranks a checkpoint. It has no cuDNN attention.
 
 A config key or a backbone's field that a file lacks takes its default, which is what the older release did.
 """
@@ -12,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # Covers a whole run, export or sweep: checkpoints, logs and scores too.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LIVE_WEIGHTS = "live_weights"  # Where a checkpoint's model is a moving average, the optimiser's item has these too.
 
 # By file: the fields that later formats added, with what they amount to in an older one.
@@ -27,9 +28,15 @@ def migrate_document(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     return _ADDED_FIELDS.get(name, {}) | dict(stored)
 
 
+def migrate_config(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces cuDNN's attention, which computed the same as XLA's."""
+    return dict(values) | ({"train.attention": "xla"} if values.get("train.attention") == "cudnn" else {})
+
+
 def migrate_checkpoint_info(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Before format 3 a checkpoint held the frozen weights itself."""
-    return {"frozen": None} | dict(stored)
+    """Before format 3 a checkpoint held the frozen weights itself, and before format 4 CIDEr alone ranked it."""
+    info = dict(stored)
+    return {"frozen": None, "score": info.get("cider"), "judged_by": "cider"} | info
 
 
 def migrate_optimiser(stored: Mapping[str, Any]) -> dict[str, Any]:
