@@ -49,6 +49,7 @@ class DataOptions:
     min_count: int = key(5, "Times a word or sub-word must occur in training to enter the vocabulary", between(1), TEXT)
     max_words: int = key(20, "Captions are cut at this many words, in training and in decoding", between(2, 512))
     augment: bool = key(True, "Crop and relight images a little while the backbone trains")
+    views: int = key(0, "Cropped views of each training image that a frozen backbone also sees, in turn. Every other one is mirrored, starting with the first", between(0, 10))
     cache_features: bool = key(True, "Keep a frozen backbone's features on disk", role=FREE)
     workers: int = key(-1, "Loader processes; 0 uses threads, -1 chooses from the core count", between(-1, 1024), FREE)
 

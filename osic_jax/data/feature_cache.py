@@ -1,6 +1,6 @@
 """A frozen backbone's features on disk, so that each image goes through it once.
 
-A cache folder belongs to one set of weights and one preprocessing. It holds two files that only grow:
+A cache folder belongs to one set of weights, one preprocessing and one view. It holds two files that only grow:
 `rows.f16`, the features, and `index`, whose entries each lead from a digest to a row. A row is found by
 the digest of its image's bytes, or, to save reading them, by the digest of the file's stamp. Rows reach
 the disk before their entries, so a killed process leaves nothing half done in use. An entry also holds its
@@ -10,6 +10,7 @@ No key covers all the code that a backbone runs. So a folder also holds `probe.f
 picture, and is used only by a backbone that gives the same.
 """
 
+import functools
 import hashlib
 import itertools
 import math
@@ -27,7 +28,8 @@ import numpy as np
 from jaxtyping import Float16, Int, UInt8
 
 from osic_jax.console import progress, say, warn
-from osic_jax.data.images import PREPROCESSING_VERSION, UnreadableImage, describe_failure, load_image
+from osic_jax.data.augment import load_view
+from osic_jax.data.images import PREPROCESSING_VERSION, UnreadableImage, describe_failure
 from osic_jax.data.records import ImageSource
 from osic_jax.errors import OsicError
 from osic_jax.files import cache_dir
@@ -95,13 +97,16 @@ class CachedFeatures:
 
 
 class FeatureCache:
-    def __init__(self, backbone: str, shapes: Shapes, image_size: int, resize_filter: str = "bicubic") -> None:
+    def __init__(
+        self, backbone: str, shapes: Shapes, image_size: int, resize_filter: str = "bicubic", view: int = 0
+    ) -> None:
         """`backbone` tells apart everything that computes differently: weights, architecture, precision."""
         self._shapes = shapes
         self._image_size = image_size
-        self._resize_filter = resize_filter
+        self._load = functools.partial(load_view, size=image_size, resize_filter=resize_filter, view=view)
         self._row_bytes = 2 * sum(math.prod(shape) for shape in shapes)
         key = repr((backbone, list(shapes), image_size, resize_filter, PREPROCESSING_VERSION))
+        key += f" view {view}" if view else ""
         self.folder = cache_dir() / f"features-v{FORMAT_VERSION}" / _digest(key.encode()).hex()
 
     @property
@@ -235,7 +240,7 @@ class FeatureCache:
         failed = {}
         with self._rows_path.open("ab") as file, progress("Extracting features", len(digests)) as advance:
             number = file.truncate(file.tell() - file.tell() % self._row_bytes) // self._row_bytes
-            batches = _decoded(list(missing.values()), self._image_size, self._resize_filter, batch_size)
+            batches = _decoded(list(missing.values()), self._load, self._image_size, batch_size)
             for start, (pixels, errors) in zip(range(0, len(digests), batch_size), batches, strict=True):
                 sights = [np.asarray(sight).reshape(batch_size, -1) for sight in extract(pixels)]
                 entries = {}
@@ -293,13 +298,13 @@ def _content_digests(
 
 
 def _decoded(
-    images: Sequence[ImageSource], size: int, resize_filter: str, batch_size: int
+    images: Sequence[ImageSource], load: Callable[[ImageSource], np.ndarray], size: int, batch_size: int
 ) -> Iterable[tuple[UInt8[np.ndarray, "B S S 3"], Sequence[UnreadableImage | None]]]:
     """Full batches, the last one padded, each decoded while the one before it is in the backbone."""
 
     def decode(image: ImageSource) -> tuple[np.ndarray, UnreadableImage | None]:
         try:
-            return load_image(image, size, resize_filter), None
+            return load(image), None
         except UnreadableImage as error:
             return np.zeros((size, size, 3), np.uint8), error
 

@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from osic_jax.console import warn
-from osic_jax.data.augment import load_augmented
-from osic_jax.data.images import UnreadableImage, load_image
+from osic_jax.data.augment import load_augmented, load_view
+from osic_jax.data.images import UnreadableImage
 from osic_jax.data.packing import Packed, bucket_for, pack
 from osic_jax.data.records import ImageSource
 from osic_jax.data.workers import worker_processes
@@ -38,15 +38,29 @@ class Pixels:
     images: Sequence[ImageSource]
     size: int
     resize_filter: str = "bicubic"
+    view: int = 0
 
     def load(
         self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None
     ) -> UInt8[np.ndarray, "B S S 3"]:
         """Augmented if each image is given a seed."""
         if seeds is None:
-            return np.stack([load_image(self.images[i], self.size, self.resize_filter) for i in indices])
+            return np.stack([load_view(self.images[i], self.size, self.resize_filter, self.view) for i in indices])
         rngs = map(np.random.default_rng, seeds)
         return np.stack([load_augmented(self.images[i], self.size, next(rngs), self.resize_filter) for i in indices])
+
+
+@dataclass(frozen=True)
+class Views:
+    """Several views of each image. It shows them in turn, one an epoch."""
+
+    views: Sequence[Inputs]
+
+    def load(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any:
+        if seeds is None:
+            return self.views[0].load(indices)
+        each = [self.views[sum(seed) % len(self.views)].load([i]) for i, seed in zip(indices, seeds, strict=True)]
+        return list(map(np.concatenate, zip(*each, strict=True))) if isinstance(each[0], list) else np.concatenate(each)
 
 
 class EncodedCaptions:

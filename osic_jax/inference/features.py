@@ -26,7 +26,7 @@ def extractor(blueprint: Blueprint[OSIC]) -> Any:
 
 
 def cached_features(
-    config: OSICConfig, compute: Compute, params: Mapping[str, Any], images: Sequence[ImageSource]
+    config: OSICConfig, compute: Compute, params: Mapping[str, Any], images: Sequence[ImageSource], view: int = 0
 ) -> CachedFeatures | None:
     """The features of `images`, extracted on one device if they are new. None if they don't fit the disk."""
     weights = {name: np.asarray(value) for name, value in BACKBONE.select(params).items()}
@@ -34,5 +34,6 @@ def cached_features(
     blueprint = Blueprint(lambda rngs: OSIC(config, compute, rngs=rngs))
     on_device = jax.device_put(weights, jax.local_devices()[0])
     extract = extractor(blueprint)
-    cache = FeatureCache(identity, config.feature_shapes, config.backbone.image_size, config.backbone.resize_filter)
+    backbone = config.backbone
+    cache = FeatureCache(identity, config.feature_shapes, backbone.image_size, backbone.resize_filter, view)
     return cache.fill(images, lambda pixels: extract(on_device, pixels), extraction_batch_size())

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from osic_jax.console import progress
-from osic_jax.data.pipeline import Inputs, OrderedBatches, Pixels, one_ahead, stream
+from osic_jax.data.pipeline import Inputs, OrderedBatches, Pixels, Views, one_ahead, stream
 from osic_jax.devices import Layout
 from osic_jax.inference.search import Bind, SearchOptions, make_search
 from osic_jax.runs.recipe import Recipe
@@ -32,7 +32,7 @@ def loader_workers(asked: int, inputs: Inputs) -> int:
     """Threads are enough for cached features, and for a CPU, whose step is far slower than any decoding."""
     if asked >= 0:
         return asked
-    parts = inputs.parts if isinstance(inputs, ByBackbone) else [inputs]
+    parts = inputs.parts if isinstance(inputs, ByBackbone) else inputs.views if isinstance(inputs, Views) else [inputs]
     if not any(isinstance(part, Pixels) for part in parts) or jax.default_backend() == "cpu":
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

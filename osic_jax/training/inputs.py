@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from osic_jax.data.pipeline import Batch, Inputs, Pixels, one_ahead, stream
+from osic_jax.data.pipeline import Batch, Inputs, Pixels, Views, one_ahead, stream
 from osic_jax.data.records import Dataset
 from osic_jax.inference.features import cached_features
 from osic_jax.inference.split_decoder import loader_workers
@@ -13,19 +13,19 @@ from osic_jax.training.trainer import Trainer
 
 
 def inputs_of(trainer: Trainer, dataset: Dataset, params: Params) -> tuple[Inputs, Inputs]:
-    """For the training and the validation images."""
+    """Returns the inputs of the training images and of the validation images."""
     model = trainer.recipe.model
     train = [record.image for record in dataset.splits["train"]]
     val = [record.image for record in dataset.splits["val"]]
-    if trainer.backbone_is_frozen and trainer.config.data.cache_features:
-        cached = cached_features(model, trainer.compute, params, train + val)
-        if not trainer.layout.on_any_host(cached is None) and cached:
-            return (
-                dataclasses.replace(cached, rows=cached.rows[: len(train)]),
-                dataclasses.replace(cached, rows=cached.rows[len(train) :]),
-            )
     resizing = (model.backbone.image_size, model.backbone.resize_filter)
-    return Pixels(train, *resizing), Pixels(val, *resizing)
+    if not trainer.backbone_is_frozen:
+        return Pixels(train, *resizing), Pixels(val, *resizing)
+    views = range(1 + trainer.config.data.views)
+    if trainer.config.data.cache_features:
+        cached = [cached_features(model, trainer.compute, params, train if v else train + val, v) for v in views]
+        if not trainer.layout.on_any_host(None in cached) and cached[0]:
+            return Views(cached), dataclasses.replace(cached[0], rows=cached[0].rows[len(train) :])
+    return Views([Pixels(train, *resizing, view) for view in views]), Pixels(val, *resizing)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,7 @@ class Loop:
         self.train_inputs, self.val_inputs = inputs_of(trainer, setup.dataset, frozen)
         self.validator = Validator(setup.recipe, trainer, setup.dataset.splits["val"], self.val_inputs)
         # With cached features the devices have no use for the backbone.
-        self.frozen = self.layout.put_state(frozen if isinstance(self.train_inputs, Pixels) else HEAD.select(frozen))
+        self.frozen = self.layout.put_state(frozen if isinstance(self.val_inputs, Pixels) else HEAD.select(frozen))
         if setup.starting_model and self.step == 0:
             say("Matching the new tokens to the starting model's own, by what it says of the training pictures.")
             pictures = (setup.dataset.splits["train"], self.train_inputs)

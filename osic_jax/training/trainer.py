@@ -132,7 +132,7 @@ class Trainer:
             self._images,
             self.config.train.batch_size,
             self.config.seed,
-            augment=self.config.data.augment and not self.backbone_is_frozen,
+            augment=self.config.data.views > 0 if self.backbone_is_frozen else self.config.data.augment,
             micro_batches=self.plan.micro_batches,
             host=self.layout.host,
             hosts=self.layout.hosts,
