@@ -16,6 +16,7 @@ JPEG_START = b"\xff\xd8\xff"
 _SIGNATURES = (JPEG_START, b"\x89PNG\r\n", b"GIF87a", b"GIF89a")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 _LITTER = ("__MACOSX", "@eaDir", "Thumbs.db")
+_MASKS = ("-masklabel.png", "-condlabel.png")  # OneTrainer keeps these beside the picture that they belong to.
 
 
 def walk(root: Path, depth: float = math.inf, quiet: bool = False) -> Iterator[tuple[Path, list[str]]]:
@@ -41,7 +42,7 @@ def list_folder(folder: Path, quiet: bool = False) -> tuple[list[str], list[str]
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name.startswith((".", "~$")) or entry.name in _LITTER:
+                if entry.name.startswith((".", "~$")) or entry.name in _LITTER or entry.name.lower().endswith(_MASKS):
                     continue
                 if entry.is_file() or (entry.is_symlink() and not os.path.exists(entry)):
                     files.append(entry.name)

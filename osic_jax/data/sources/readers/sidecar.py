@@ -11,6 +11,7 @@ from osic_jax.data.sources.listing import Encoding, Item, Note
 from osic_jax.data.sources.readers.textfile import decode, encoding_of, read_bytes
 
 SUFFIXES = (".txt", ".caption")
+_BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # White space and byte-order marks, in UTF-8 or UTF-16.
 _DOCUMENTS = {b"{\\rtf": "RTF", b"PK\x03\x04": "a Word or Pages document", b"\xd0\xcf\x11\xe0": "a Word document"}
 
 
@@ -24,6 +25,12 @@ def pairs(names: Sequence[str], suffix: str) -> dict[str, str]:
         if text := folded.get(name.lower()) or texts.get(stem) or folded.get(stem.lower()):
             found[name] = text
     return found
+
+
+def caption_files(folder: Path, names: Sequence[str], suffixes: Sequence[str] = SUFFIXES) -> dict[str, Path]:
+    """Returns the sidecar of each image among `names` that has a caption. A blank file is no caption."""
+    found = ((image, folder / text) for suffix in reversed(suffixes) for image, text in pairs(names, suffix).items())
+    return {image: file for image, file in found if read_bytes(file).strip(_BLANK)}
 
 
 def suffixes(options: DataOptions) -> Sequence[str]:
