@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from osic_jax.config import is_code
 from osic_jax.console import say, warn
-from osic_jax.data.text import tokenize
 from osic_jax.errors import OsicError
 from osic_jax.metrics.chair import Chair
 from osic_jax.metrics.java import JavaError
@@ -18,8 +17,7 @@ from osic_jax.metrics.paired import Tally
 from osic_jax.metrics.scoring import Scored
 from osic_jax.metrics.spice import corenlp_jars, spice
 from osic_jax.metrics.statistics import caption_statistics
-from osic_jax.metrics.units import CHARACTERS
-from osic_jax.text.scripts import by_character
+from osic_jax.text.scripts import scoring_tokenizer
 
 _BUILT_IN = {
     "diversity": ("distinct_words", "novel_captions", "mean_length"),
@@ -96,7 +94,7 @@ class ExtraMetrics:
             scores[name] = value.score if isinstance(value, Tally) else value
 
         if "diversity" in self._built_in and "distinct_words" not in scores:
-            scores |= describe_captions(captions, training, scores["tokenizer"])
+            scores |= describe_captions(captions, list(chain.from_iterable(references)), training)
         if "spice" in self._built_in:
             add("SPICE", _spice(captions, references))
         if self._chair:
@@ -111,9 +109,11 @@ class ExtraMetrics:
         return Scored(scores | {"metrics": gave} if gave else scores, tallies)
 
 
-def describe_captions(captions: Sequence[str], training: Iterable[str] | None, tokenizer: str) -> dict[str, Any]:
-    """`caption_statistics` of raw captions, by character if their scores' `tokenizer` is."""
-    split = by_character if tokenizer == CHARACTERS else tokenize
+def describe_captions(
+    captions: Sequence[str], references: Sequence[str], training: Iterable[str] | None
+) -> dict[str, Any]:
+    """Returns the `caption_statistics` of raw captions, in the words that they are scored by."""
+    split = scoring_tokenizer(references, captions)
     return caption_statistics(list(map(split, captions)), None if training is None else map(split, training))
 
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from itertools import chain
 
 from osic_jax.console import warn
-from osic_jax.data.text import tokenize
 from osic_jax.metrics import official
 from osic_jax.metrics.java import JavaError
-from osic_jax.text.orthography import is_turkish, lower_turkish_i
-from osic_jax.text.scripts import UNSPACED, Splitter, by_character, is_unspaced
+from osic_jax.text.orthography import lower_turkish_i, tokenize_turkish
+from osic_jax.text.scripts import Splitter, by_character, scoring_tokenizer
 
 CHARACTERS = "characters"
 
@@ -29,16 +28,13 @@ _ON_REQUEST: dict[str, Splitter] = {"none": str.split, "r2gen": _as_r2gen}
 
 
 def is_by_character(references: Sequence[str], *systems: Sequence[str]) -> bool:
-    """Words can be matched only if every side has been segmented into them."""
-    if is_unspaced(references):
-        return True
-    return any(map(is_unspaced, systems)) and re.search(f"[{UNSPACED}]", "".join(references)) is not None
+    return scoring_tokenizer(references, *systems) is by_character
 
 
 def split_into_units(
     references: Sequence[str], systems: Sequence[Sequence[str]], tokenizer: str | None = None
 ) -> tuple[str, list[list[str]]]:
-    """The name of the tokenizer that served, and the references followed by each system's captions."""
+    """Returns the name of the tokenizer, and the references followed by each system's captions."""
     sides = [references, *systems]
 
     def split_by(split: Splitter) -> list[list[str]]:
@@ -46,15 +42,16 @@ def split_into_units(
 
     if tokenizer:
         return tokenizer, split_by(_ON_REQUEST[tokenizer])
-    if is_by_character(*sides):
+    split = scoring_tokenizer(references, *systems)
+    if split is by_character:
         return CHARACTERS, split_by(by_character)
-    if is_turkish(references):  # Lower-cased as English, "İki" would never match "iki".
+    if split is tokenize_turkish:  # Lower-cased as English, "İki" would never match "iki".
         sides = [list(map(lower_turkish_i, side)) for side in sides]
     try:
         tokenized = list(map(official.ptb_tokenize, sides))
     except JavaError as error:
         warn(f"{error}, so METEOR is null and the other scores use our tokenizer. Install Java for both.")
-        return "osic", split_by(tokenize)
+        return "osic", split_by(split)
     pairs = zip(chain(*sides), chain(*tokenized), strict=True)
     if harmed := [raw for raw, words in pairs if not raw.isascii() and _letters(words) < _letters(raw)]:
         warn(f"pycocoevalcap's tokenizer drops letters from {len(harmed):,} captions, such as {harmed[0]!r}.")

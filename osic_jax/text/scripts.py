@@ -1,8 +1,8 @@
-"""Chinese, Japanese, Thai and their neighbours put no spaces between words, so their unit is the character."""
+"""Chooses the scoring tokenizer. Chinese, Japanese and Thai have no spaces, so their unit is the character."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from osic_jax.data.text import tokenize
 from osic_jax.text.orthography import is_turkish, tokenize_turkish
@@ -24,7 +24,7 @@ Splitter = Callable[[str], list[str]]
 
 
 def is_unspaced(texts: Iterable[str]) -> bool:
-    """Decided for a whole set of captions. Text that a segmenter has put spaces into has words."""
+    """Returns whether a set of captions lacks spaces between its words. Segmented text has them."""
     if (text := "\0".join(texts)).isascii():
         return False
     characters = _CHARACTER.subn("", text)[1]
@@ -37,12 +37,18 @@ def by_character(caption: str) -> list[str]:
     return tokenize("".join(" " if c > "\u2019" and unicodedata.category(c)[0] == "P" else c for c in spaced))
 
 
-def splitter(texts: Iterable[str]) -> Splitter:
-    """What turns these captions, and those scored against them, into the units that count."""
-    texts = list(texts)
-    if is_unspaced(texts):
+def scoring_tokenizer(references: Sequence[str], *systems: Sequence[str]) -> Splitter:
+    """Returns the function that splits these references, and the captions scored against them, into words.
+
+    Every score, reward and statistic chooses its tokenizer here. If the captions of the `systems` are known already,
+    they count too: words can be matched only if both sides have been segmented into them.
+    """
+    if is_unspaced(references) or (any(map(is_unspaced, systems)) and _CHARACTER.search("".join(references))):
         return by_character
-    return tokenize_turkish if is_turkish(texts) else tokenize
+    return tokenize_turkish if is_turkish(references) else tokenize
+
+
+splitter = scoring_tokenizer
 
 
 def close_gaps(text: str) -> str:

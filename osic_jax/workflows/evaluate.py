@@ -109,7 +109,7 @@ def evaluate(
     (scored,) = score_systems([captions], [record.captions for record in records])
     scores = {
         **scored.scores,
-        **describe_captions(captions, _training_captions(model, dataset), scored.scores["tokenizer"]),
+        **describe_captions(captions, captions_of(records), _training_captions(model, dataset)),
         **unseen.summary(scored.scores["notes"]),
         "data": config.data.path,
         "split": split,

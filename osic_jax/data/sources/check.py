@@ -16,7 +16,7 @@ from osic_jax.data.sources.folders import JPEG_START
 from osic_jax.data.sources.image_checks import checked_split
 from osic_jax.data.sources.listing import MOST_CAPTIONS
 from osic_jax.errors import OsicError
-from osic_jax.text.scripts import Splitter, splitter
+from osic_jax.text.scripts import Splitter, scoring_tokenizer
 
 _ALWAYS_TOLERATED = 2
 _MANY_CUT = 0.05
@@ -91,7 +91,7 @@ def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, be
     as_it_began = next(_as_it_began(every, findings, began), None) if began else None
     train = as_it_began or findings.sound["train"]
     captions = captions_of(train)
-    split = splitter(captions)
+    split = scoring_tokenizer(captions)
     cut = sum(_is_cut(text, split, options.max_words) for text in captions)
     if cut > _MANY_CUT * len(captions):
         warn(cut_note(cut, len(captions), options))
@@ -141,7 +141,7 @@ def cut_note(cut: int, total: int, options: DataOptions) -> str:
 
 
 def too_much_text(train: Sequence[Record], options: DataOptions) -> str | None:
-    split = splitter(captions_of(train))
+    split = scoring_tokenizer(captions_of(train))
     for record in train:
         what = f"{record.where}: {record.id} has {len(record.captions):,} captions"
         if len(record.captions) > MOST_CAPTIONS:

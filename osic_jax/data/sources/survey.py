@@ -11,7 +11,7 @@ from osic_jax.config.sections import TrainOptions
 from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record, captions_of
 from osic_jax.data.sources import check
 from osic_jax.data.sources.benchmarks import split_note
-from osic_jax.text.scripts import Splitter, by_character, splitter
+from osic_jax.text.scripts import Splitter, by_character, scoring_tokenizer
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
     """Decodes every image and tokenizes every caption."""
     findings = check.inspect(dataset, options, SPLITS, thorough=True)
     problems = [*dataset.problems, *(p for bad in findings.bad.values() for p in bad), *findings.copies]
-    words_of = splitter(captions_of(dataset.splits.get("train", ())))
+    words_of = scoring_tokenizer(captions_of(dataset.splits.get("train", ())))
     counts = {split: _count_words(records, words_of, problems) for split, records in dataset.splits.items()}
     seen, train_lengths = counts.get("train", (Counter(), Counter()))
     vocabulary = {word for word, count in seen.items() if count >= options.min_count}
