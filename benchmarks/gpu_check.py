@@ -44,9 +44,9 @@ ON_GPU = jax.default_backend() == "gpu"
 SMALL = {"model.width": 32, "model.hidden": 32, "model.decoder.layers": 1}
 # Swin-L's windows and head width, with fewer heads and blocks.
 CHECKED = SwinConfig(32, (2, 2, 2, 2), (1, 2, 4, 8), 12, 384) if ON_GPU else SwinConfig(32, (2,), (1,), 2, 16)
-PATHS = [("float16", None), ("bfloat16", None), ("float16", "pallas"), ("float16", "cudnn" if ON_GPU else "xla")]
-# Of the relative error.
-TOLERANCES = {"float16": 0.05, "bfloat16": 0.15}
+PATHS = [("float32", False), ("float16", False), ("bfloat16", False), ("float16", True)]  # True is with Pallas.
+# Of the relative error. float32 fails if its products are TF32.
+TOLERANCES = {"float32": 1e-4, "float16": 0.05, "bfloat16": 0.15}
 STEPS = 20 if ON_GPU else 2
 LOOP_STEPS = 100 if ON_GPU else 2  # In each of two lines of the log. The first includes the start of the workers.
 DEMO_FLOORS = {"demo_xe": 440, "demo_scst": 480}  # Validation CIDEr, about a tenth below what a CPU reaches.
@@ -78,12 +78,12 @@ def loss_and_gradients(compute: Compute, device: Any) -> dict[str, np.ndarray]:
     }
 
 
-def check_path(dtype: str, kernel: str | None, expected: Future[dict[str, np.ndarray]]) -> dict[str, Any]:
+def check_path(dtype: str, pallas: bool, expected: Future[dict[str, np.ndarray]]) -> dict[str, Any]:
     if ON_GPU and dtype == "bfloat16" and float(getattr(jax.devices()[0], "compute_capability", 8)) < 8:
         return {"ok": True, "note": "not on this card"}
-    if kernel and not works(kernel, (CHECKED.window**2, 2, CHECKED.width), np.dtype(dtype), True):
+    if pallas and not works((CHECKED.window**2, 2, CHECKED.width), np.dtype(dtype), True):
         return {"ok": True, "note": "refused on this device, where training would use XLA's attention"}
-    found = loss_and_gradients(Compute(dtype, True, kernel), jax.devices()[0])
+    found = loss_and_gradients(Compute(dtype, True, pallas), jax.devices()[0])
     errors = {name: float(np.linalg.norm(found[name] - x) / np.linalg.norm(x)) for name, x in expected.result().items()}
     return {"ok": all(error < TOLERANCES[dtype] for error in errors.values()), "relative_errors": errors}
 
@@ -151,7 +151,7 @@ def check_learning(folder: Path, whole: bool) -> Iterator[tuple[str, dict[str, A
 
 
 def time_pallas(overrides: dict[str, str]) -> dict[str, Any]:
-    if not ON_GPU or not works("pallas", (CHECKED.window**2, 2, CHECKED.width), np.dtype("float16"), True):
+    if not ON_GPU or not works((CHECKED.window**2, 2, CHECKED.width), np.dtype("float16"), True):
         return {"ok": True, "note": "not timed: the kernel needs an Ampere card or a newer one"}
     return time_recipe("coco_xe", overrides | {"train.attention": "pallas"})
 
@@ -168,7 +168,7 @@ def results(args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, dict[
     if "paths" in args.parts:
         with ThreadPoolExecutor(5 if ON_GPU else 1) as pool:  # Their time is the compiler's, so they go side by side.
             expected = pool.submit(loss_and_gradients, Compute(), jax.devices("cpu")[0])
-            names = (f"{dtype} with {kernel or 'plain'} attention" for dtype, kernel in PATHS)
+            names = (f"{dtype} with {'pallas' if pallas else 'plain'} attention" for dtype, pallas in PATHS)
             yield from zip(names, pool.map(lambda path: check_path(*path, expected), PATHS), strict=True)
     if "pallas" in args.parts:
         yield "coco_xe with pallas attention", time_pallas(overrides)

@@ -1,6 +1,7 @@
 """The devices and hosts that a job runs on, and how arrays are laid out over them."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -19,10 +20,21 @@ _SMALLEST_SHARDED = 256  # Gathering a smaller array costs more than keeping it 
 _COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _SHARE_OF_HOST_MEMORY = 0.5
 
+# A step calls the reward through a CPU device, which JAX_PLATFORMS=cuda would hide. JAX reads this at its first use.
+_ASKED_PLATFORMS = jax.config.jax_platforms
+if _ASKED_PLATFORMS and "cpu" not in _ASKED_PLATFORMS.split(","):
+    jax.config.update("jax_platforms", f"{_ASKED_PLATFORMS},cpu")
+
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a whole program."""
-    return jax.jit(function, compiler_options=_COMPILER_OPTIONS, **options)
+    """`jax.jit` for a whole program. Its float32 products are exact, where a card would round them to TF32."""
+
+    @functools.wraps(function)
+    def exact(*args: Any) -> Any:
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+            return function(*args)
+
+    return jax.jit(exact, compiler_options=_COMPILER_OPTIONS, **options)
 
 
 def join_cluster(coordinator: str, processes: int, process_id: int) -> None:
@@ -45,9 +57,17 @@ def join_cluster(coordinator: str, processes: int, process_id: int) -> None:
         jax.distributed.initialize(coordinator or None, cluster_detection_method="slurm")
 
 
+def all_devices() -> list[Any]:
+    """Returns the devices to compute on. The CPU that was added for the host's work never stands in for them."""
+    try:
+        return jax.devices(None if "cpu" in (_ASKED_PLATFORMS or "cpu") else _ASKED_PLATFORMS.split(",")[0])
+    except RuntimeError as error:
+        raise OsicError(f"JAX_PLATFORMS={_ASKED_PLATFORMS} names a device that JAX can't use: {error}") from error
+
+
 def describe_devices() -> str:
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
+    return f"{jax.device_count()} x {all_devices()[0].device_kind}{hosts}"
 
 
 def _generation(device: Any) -> int | None:
@@ -106,7 +126,7 @@ class Layout:
 
     def __init__(self, shard_parameters: bool = False, devices: Sequence[Any] | None = None) -> None:
         # In order of host, so that a host's share of a batch is one run of rows.
-        ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        ordered = sorted(devices or all_devices(), key=lambda device: (device.process_index, device.id))
         self.device = ordered[0]
         self.devices = len(ordered)
         self.host, self.hosts = jax.process_index(), jax.process_count()

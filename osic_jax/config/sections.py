@@ -150,7 +150,7 @@ class TrainOptions:
     log_every: int = key(50, "Steps between lines of `metrics.jsonl`", between(1), FREE)
     max_skipped_steps: int = key(25, "Non-finite steps in a row that stop the run", between(1), FREE)
     precision: str = key("auto", "Of matrix products; `auto` suits the device", one_of("auto", "float32", "bfloat16", "float16"), FREE)
-    attention: str = key("auto", "The backbone's kernel on a GPU; `auto` is XLA's", one_of("auto", "xla", "cudnn", "pallas"), FREE)
+    attention: str = key("auto", "The backbone's kernel on a GPU; `auto` is XLA's", one_of("auto", "xla", "pallas"), FREE)
     remat: bool = key(False, "Recompute backbone blocks in the backward pass, to save memory; unless it is given, the run picks", role=FREE)
     micro_batches: int = key(1, "Accumulate each batch's gradient in this many parts, to save memory; unless it is given, the run picks", between(1), FREE)
     shard_parameters: bool = key(False, "Spread weights and optimiser state over the devices", role=FREE)

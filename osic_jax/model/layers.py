@@ -39,7 +39,7 @@ class Compute:
 
     dtype: str = "float32"  # Of products and activations. Parameters, and the sums in norms and softmax, stay float32.
     remat: bool = False  # Recompute each backbone block in the backward pass.
-    attention: str | None = None  # A fused kernel for the backbone: "cudnn", "pallas" or "xla".
+    pallas: bool = False  # The backbone's attention runs in our own kernel.
     bfloat16_products: bool = False  # For a CPU: the linear layers round their factors, and the rest stays float32.
 
     @classmethod
@@ -143,7 +143,7 @@ def attend(
 class SelfAttention(nnx.Module):
     def __init__(self, width: int, heads: int, compute: Compute, rngs: nnx.Rngs) -> None:
         self.heads = heads
-        self.kernel = compute.attention
+        self.pallas = compute.pallas
         self.qkv = linear(width, 3 * width, compute, rngs)
         self.out = linear(width, width, compute, rngs)
 
@@ -160,7 +160,7 @@ class SelfAttention(nnx.Module):
         mask: Float[np.ndarray, "W T T"] | None = None,
     ) -> Float[Array, "B *W T D"]:
         """`mask` is a constant that is added to each window's scores."""
-        fused = fused_attention(self.kernel, self.qkv(x), self.heads, bias, mask) if self.kernel else None
+        fused = fused_attention(self.qkv(x), self.heads, bias, mask) if self.pallas else None
         if fused is None:
             fused = attend(*self.project(x), bias=bias, mask=None if mask is None else mask[:, None])
         return self.out(fused)

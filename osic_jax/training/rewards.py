@@ -1,11 +1,13 @@
 """What a drawn caption earns. Every reward takes texts and runs on the host, called from within the compiled step."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -20,6 +22,9 @@ from osic_jax.metrics.statistics import has_bad_ending
 from osic_jax.text.orthography import tokenize_turkish
 from osic_jax.text.scripts import Splitter, by_character
 from osic_jax.text.tokens import Tokenizer
+
+# JAX copies an operand of over 100 kB on a thread of its pool. On one core, the step holds the only one.
+_TOKENS_A_PIECE = 16_384
 
 # From images, their captions, and whether each caption ended before the limit of length.
 Reward = Callable[[list[int], list[str], Bool[np.ndarray, "n"]], Float[np.ndarray, "n"]]
@@ -85,6 +90,10 @@ class HostReward:
             self._reward = _cider(references, self._split)
         if options.object_penalty:
             self._reward = _without_inventions(self._reward, references, options)
+        try:
+            jax.local_devices(backend="cpu")
+        except RuntimeError as error:  # JAX was in use before we could add one.
+            raise OsicError("The reward needs a CPU device beside the card. Set JAX_PLATFORMS=cuda,cpu.") from error
         self._lock = threading.Lock()  # Each device calls from a thread of its own.
         self.failure: Exception | None = None
 
@@ -93,20 +102,23 @@ class HostReward:
 
         def of_own_rows(images: Int[Array, "b"], tokens: Int[Array, "b M L"]) -> Float[Array, "b M 3"]:
             result = jax.ShapeDtypeStruct((*tokens.shape[:2], len(Earned._fields)), np.float32)
-            return jax.pure_callback(self._or_nan, result, images, tokens)
+            pieces = jnp.array_split(tokens.ravel(), -(-tokens.size // _TOKENS_A_PIECE))
+            return jax.pure_callback(functools.partial(self._or_nan, tokens.shape), result, images, pieces)
 
         found = self._layout.on_each_device(of_own_rows)(images, tokens)
         return Earned(found[..., 0], found[..., 1], found[..., 2])
 
-    def _or_nan(self, images: Int[Array, "b"], tokens: Int[Array, "b M L"]) -> Float[np.ndarray, "b M 3"]:
+    def _or_nan(
+        self, shape: tuple[int, ...], images: Int[Array, "b"], pieces: Sequence[Int[Array, "n"]]
+    ) -> Float[np.ndarray, "b M 3"]:
         """Raising here would leave the other devices waiting. NaN has them all skip the step, and the loop raises."""
         with self._lock:
             if self.failure is None:
                 try:
-                    return self.on_host(np.asarray(images), np.asarray(tokens))
+                    return self.on_host(np.asarray(images), np.concatenate(pieces).reshape(shape))
                 except Exception as error:
                     self.failure = error
-        return np.full((*tokens.shape[:2], len(Earned._fields)), np.nan, np.float32)
+        return np.full((*shape[:2], len(Earned._fields)), np.nan, np.float32)
 
     def on_host(self, images: Int[np.ndarray, "b"], tokens: Int[np.ndarray, "b M L"]) -> Float[np.ndarray, "b M 3"]:
         """The fields of `Earned`, along the last axis."""

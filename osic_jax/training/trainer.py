@@ -29,8 +29,8 @@ from osic_jax.training.step import train_step
 def choose_compute(precision: str, attention: str, layout: Layout) -> Compute:
     compute = Compute.on(layout.device, choose_precision(precision, layout.device))
     # A kernel is first tried on one device, which says nothing of how it would be partitioned.
-    fused = attention in ("cudnn", "pallas") and compute.dtype != "float32" and layout.devices == 1
-    return dataclasses.replace(compute, attention=attention if fused else None)
+    fused = attention == "pallas" and compute.dtype != "float32" and layout.devices == 1
+    return dataclasses.replace(compute, pallas=fused)
 
 
 class Trainer:

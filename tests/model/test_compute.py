@@ -1,7 +1,6 @@
 """Ways of computing that must not change the result, and how one is chosen."""
 
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -9,9 +8,9 @@ import pytest
 
 from osic_jax import Swin, SwinConfig
 from osic_jax.config import Config
+from osic_jax.devices import compiled
 from osic_jax.inference.search import inference_compute
-from osic_jax.model import layers
-from osic_jax.model.kernels import fused_attention, half_precision
+from osic_jax.model.kernels import half_precision
 from osic_jax.model.kernels.products import batched_product, bfloat16_product
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
@@ -51,22 +50,18 @@ def test_the_product_is_chosen_by_the_platform_that_is_compiled_for():
     assert barriers == [True, False]
 
 
-@pytest.mark.parametrize(("kernel", "is_used"), [("xla", True), ("cudnn", False)])
-def test_a_fused_kernel_is_used_where_it_works_and_changes_nothing(both_passes, plain, kernel, is_used, monkeypatch):
-    monkeypatch.setattr(layers, "attend", unfused := Mock(wraps=layers.attend))
-    found, _ = both_passes(Compute(attention=kernel))
-    assert unfused.called != is_used
-    np.testing.assert_allclose(found, plain[0], atol=1e-5)
+@pytest.mark.filterwarnings("ignore")
+def test_plain_attention_runs_where_the_kernel_does_not_suit(both_passes, plain):
+    np.testing.assert_array_equal(both_passes(Compute(pallas=True))[0], plain[0])
 
 
-def test_a_kernel_that_drops_the_gradient_of_the_bias_is_not_used(monkeypatch):
-    real = jax.nn.dot_product_attention
-
-    def faulty(query, keys, values, bias, implementation):
-        return real(query, keys, values, jax.lax.stop_gradient(bias) if implementation == "faulty" else bias)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", faulty)
-    assert [fused_attention.works("faulty", (4, 2, 8), np.float32, bias) for bias in (False, True)] == [True, False]
+def test_every_float32_product_of_a_program_for_a_card_is_exact():
+    """By default a card rounds float32 factors to TF32, which has the 10 bits of float16."""
+    blueprint = Blueprint(lambda rngs: Swin(SwinConfig(8, (2,), (2,), 2, 16), rngs=rngs))
+    gradient = compiled(jax.grad(lambda params, pixels: blueprint.bind(params)(pixels)[0].sum()))
+    traced = gradient.trace(blueprint.shapes, np.ones((1, 16, 16, 3), np.float32))
+    products = [line for line in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "dot_gen" in line]
+    assert len(products) > 10 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +70,7 @@ def test_a_kernel_that_drops_the_gradient_of_the_bias_is_not_used(monkeypatch):
         ("6.1", 1, ("auto", "auto"), ("float32", None)),
         ("7.5", 1, ("auto", "auto"), ("float16", None)),
         ("9.0", 1, ("auto", "auto"), ("float16", None)),
-        ("12.0", 1, ("bfloat16", "cudnn"), ("bfloat16", "cudnn")),
+        ("12.0", 1, ("bfloat16", "xla"), ("bfloat16", None)),
         ("9.0", 1, ("float32", "pallas"), ("float32", None)),
         ("9.0", 1, ("auto", "pallas"), ("float16", "pallas")),
         ("9.0", 2, ("auto", "pallas"), ("float16", None)),
@@ -84,7 +79,7 @@ def test_a_kernel_that_drops_the_gradient_of_the_bias_is_not_used(monkeypatch):
 def test_training_suits_the_card(capability, cards, asked, expected):
     card = SimpleNamespace(platform="gpu", compute_capability=capability)
     compute = choose_compute(*asked, SimpleNamespace(device=card, devices=cards))
-    assert (compute.dtype, compute.attention) == expected
+    assert (compute.dtype, "pallas" if compute.pallas else None) == expected
 
 
 @pytest.mark.parametrize(

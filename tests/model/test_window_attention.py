@@ -1,4 +1,4 @@
-"""The Pallas kernel, through its interpreter, and how `fused_attention` reaches and refuses kernels."""
+"""The Pallas kernel, through its interpreter, and how `fused_attention` reaches and refuses it."""
 
 import jax
 import jax.numpy as jnp
@@ -42,18 +42,18 @@ def by_the_book(qkv, bias, mask, d_out):
     return [x.swapaxes(-2, -3).reshape(d_out.shape) for x in results] + d_bias
 
 
-def both_passes(kernel, mask):
+def both_passes(mask):
     @jax.jit
     def run(qkv, bias, d_out):
-        out, pull_back = jax.vjp(lambda qkv, bias: fused.fused_attention(kernel, qkv, HEADS, bias, mask), qkv, bias)
+        out, pull_back = jax.vjp(lambda qkv, bias: fused.fused_attention(qkv, HEADS, bias, mask), qkv, bias)
         d_qkv, d_bias = pull_back(d_out)
         return jax.tree.leaves((out, jnp.split(d_qkv, 3, -1), d_bias))
 
     return run
 
 
-def check(kernel, qkv, bias, mask, d_out, tolerance):
-    found = both_passes(kernel, mask)(qkv, bias, d_out)
+def check(qkv, bias, mask, d_out, tolerance):
+    found = both_passes(mask)(qkv, bias, d_out)
     assert found[0].dtype == qkv.dtype
     for ours, exact in zip(found, by_the_book(qkv, bias, mask, d_out), strict=True):
         np.testing.assert_allclose(np.asarray(ours, float), exact, rtol=0, atol=tolerance * np.abs(exact).max())
@@ -71,7 +71,7 @@ def check(kernel, qkv, bias, mask, d_out, tolerance):
 def test_the_kernel_gives_attention_and_its_gradients(rows, tokens, dtype, has_bias, has_mask, monkeypatch):
     monkeypatch.setattr(fused, "works", lambda *_: True)
     qkv, bias, mask, d_out = draw(rows, tokens, dtype)
-    check("pallas", qkv, bias if has_bias else None, mask if has_mask else None, d_out, 2 * float(jnp.finfo(dtype).eps))
+    check(qkv, bias if has_bias else None, mask if has_mask else None, d_out, 2 * float(jnp.finfo(dtype).eps))
 
 
 def test_scores_past_the_range_of_float16_do_not_overflow():
@@ -81,13 +81,6 @@ def test_scores_past_the_range_of_float16_do_not_overflow():
     np.testing.assert_allclose(found, by_the_book(qkv, bias, mask, np.zeros(found.shape))[0], atol=0.01)
 
 
-@pytest.mark.parametrize("has_bias", [True, False])
-def test_other_kernels_take_the_mask_too(has_bias, monkeypatch):
-    monkeypatch.setattr(fused, "works", lambda *_: True)
-    qkv, bias, mask, d_out = draw((2, 3), 9, np.float32, width=4)
-    check("xla", qkv, bias if has_bias else None, mask, d_out, 1e-5)
-
-
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 @pytest.mark.parametrize("tokens", [49, 144])
 def test_a_program_for_a_gpu_holds_one_real_kernel_for_each_pass(tokens, monkeypatch):
@@ -95,7 +88,7 @@ def test_a_program_for_a_gpu_holds_one_real_kernel_for_each_pass(tokens, monkeyp
     qkv, bias, mask, d_out = draw((2, 4), tokens, jnp.bfloat16)
     card = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        program = both_passes("pallas", mask).trace(qkv, bias, d_out).lower(lowering_platforms=("cuda",)).as_text()
+        program = both_passes(mask).trace(qkv, bias, d_out).lower(lowering_platforms=("cuda",)).as_text()
     assert program.count("stablehlo.custom_call") == 2
     assert not any(f"stablehlo.{op}" in program for op in ("while", "transpose", "dot_general"))
 
@@ -103,19 +96,23 @@ def test_a_program_for_a_gpu_holds_one_real_kernel_for_each_pass(tokens, monkeyp
 def test_head_counts_share_one_trial(warnings):
     for heads in (1, 3):
         qkv, bias = np.ones((1, 1, 4, heads * 96), jnp.bfloat16), np.zeros((heads, 4, 4), np.float32)
-        assert jax.eval_shape(lambda x, b: fused.fused_attention("pallas", x, len(b), b), qkv, bias) is not None
+        assert jax.eval_shape(lambda x, b: fused.fused_attention(x, len(b), b), qkv, bias) is not None
     assert (fused.works.cache_info().misses, warnings) == (1, [])
 
 
 @pytest.mark.parametrize(
     ("faulty", "reason"),
-    [(lambda *_: 1 / 0, "ZeroDivisionError"), (lambda *args: fused._attend("xla", *args[:3], None), "wrong")],
-    ids=["raises", "ignores the mask"],
+    [
+        (lambda *_: 1 / 0, "ZeroDivisionError"),
+        (lambda *args: fused._with_xla(*args[:3], None).astype(args[0].dtype), "wrong"),
+        (lambda x, n, bias, mask: fused._with_xla(x, n, jax.lax.stop_gradient(bias), mask).astype(x.dtype), "wrong"),
+    ],
+    ids=["raises", "ignores the mask", "drops the bias's gradient"],
 )
 def test_a_faulty_kernel_is_refused_once(faulty, reason, warnings, monkeypatch):
     monkeypatch.setattr(window_attention, "window_attention", faulty)
     qkv, bias, mask, _ = draw((1, 2), 4, jnp.bfloat16)
-    assert [fused.fused_attention("pallas", qkv, HEADS, bias, mask) for _ in range(2)] == [None, None]
+    assert [fused.fused_attention(qkv, HEADS, bias, mask) for _ in range(2)] == [None, None]
     assert len(warnings) == 1 and reason in warnings[0]
 
 
@@ -126,6 +123,6 @@ def test_a_faulty_kernel_is_refused_once(faulty, reason, warnings, monkeypatch):
 def test_what_the_kernel_does_not_suit_is_refused_once_without_a_trial(tokens, width, dtype, folded, warnings):
     qkv, bias, mask, _ = draw((1, 2), tokens, dtype, width)
     bias = bias + mask[:, None] if folded else bias
-    assert [fused.fused_attention("pallas", qkv, HEADS, bias) for _ in range(2)] == [None, None]
+    assert [fused.fused_attention(qkv, HEADS, bias) for _ in range(2)] == [None, None]
     assert len(warnings) == 1 and f"{tokens} tokens with heads of {width}" in warnings[0]
     assert fused.works.cache_info().misses == 0
