@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from osic_jax.config import Config
-from osic_jax.data.sources.draw import History
-from osic_jax.data.sources.stored_split import StoredSplit
+from osic_jax.data.sources.splits import History, StoredSplit
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 from osic_jax.locks import locked

@@ -8,7 +8,7 @@ from osic_jax.data.fingerprint import describe_split
 from osic_jax.data.records import SPLITS, Record
 from osic_jax.data.sources.check import inspect
 from osic_jax.data.sources.dataset import open_dataset, with_extra_train
-from osic_jax.data.sources.draw import History
+from osic_jax.data.sources.splits import History
 from osic_jax.errors import OsicError
 from osic_jax.runs.origins import with_origins
 from osic_jax.runs.trained import TrainedModel

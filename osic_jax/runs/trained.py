@@ -12,7 +12,7 @@ import numpy as np
 from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_hub_id
 from osic_jax.backbones.settings import read_settings
 from osic_jax.config import Config, blaming
-from osic_jax.data.sources.draw import History
+from osic_jax.data.sources.splits import History
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 from osic_jax.runs import export

@@ -10,8 +10,7 @@ from PIL import Image
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.data.sources.draw import History
-from osic_jax.data.sources.stored_split import StoredSplit
+from osic_jax.data.sources.splits import History, StoredSplit
 
 
 def picture(seed, format="JPEG"):

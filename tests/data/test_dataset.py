@@ -3,8 +3,7 @@ from data_builders import damaged_in_the_middle, files_of, ids, opened, picture,
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.data.sources.draw import History
-from osic_jax.data.sources.stored_split import StoredSplit
+from osic_jax.data.sources.splits import History, StoredSplit
 from osic_jax.errors import OsicError
 
 

@@ -16,13 +16,12 @@ from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record
 from osic_jax.data.sources import explain, splits
 from osic_jax.data.sources.copies import is_only_a_row, merge_copies
 from osic_jax.data.sources.discover import Source, discover, existing_path
-from osic_jax.data.sources.draw import History, settle
 from osic_jax.data.sources.identify import identify
 from osic_jax.data.sources.image_checks import cache_key, checked_split, with_checks
 from osic_jax.data.sources.listing import Entry, Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
-from osic_jax.data.sources.split_lists import split_by_lists
+from osic_jax.data.sources.splits import History, settle, split_by_lists
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 

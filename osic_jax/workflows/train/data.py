@@ -6,7 +6,7 @@ from osic_jax.config import DataOptions
 from osic_jax.console import say, warn
 from osic_jax.data.records import Dataset
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.data.sources.draw import History
+from osic_jax.data.sources.splits import History
 from osic_jax.errors import OsicError
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.origins import with_origins

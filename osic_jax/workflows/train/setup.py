@@ -15,8 +15,7 @@ from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.records import Dataset, captions_of
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import with_extra_train
-from osic_jax.data.sources.draw import History
-from osic_jax.data.sources.stored_split import StoredSplit
+from osic_jax.data.sources.splits import History, StoredSplit
 from osic_jax.errors import OsicError
 from osic_jax.language_models import open_language_model
 from osic_jax.model.paths import BACKBONE, LORA

@@ -15,7 +15,7 @@ from typing import Any
 from osic_jax.config import DataOptions
 from osic_jax.console import progress, say
 from osic_jax.data.records import Example, ImageFile
-from osic_jax.data.sources.remembered import remembered
+from osic_jax.data.sources.index_cache import remembered
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 from osic_jax.locks import locked
