@@ -1,4 +1,4 @@
-"""Results, one caption an image: COCO's list, or an object keyed by image."""
+"""Parses a results file with one caption for each image: COCO's list, or an object keyed by image."""
 
 import json
 import re
@@ -18,13 +18,13 @@ class Result(NamedTuple):
 
 
 class _Object(dict):
-    """Its fields in lower case, and its pairs as they were written."""
+    """A JSON object with its keys in lower case. `pairs` keeps them as they were written."""
 
     pairs: list[tuple[str, Any]]
 
 
 def parse_results(text: str, path: Path) -> list[Result]:
-    """The entries in order. JSON Lines is read too. `path` is for messages."""
+    """Returns the entries in order. JSON Lines is read too. `path` is for messages."""
     try:
         values = _parse(text)
     except json.JSONDecodeError as error:
@@ -35,7 +35,7 @@ def parse_results(text: str, path: Path) -> list[Result]:
     except (ValueError, RecursionError) as error:
         raise OsicError(f"{path}: {error}. {_SHAPE}") from None
     entries = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    if all(map(_is_keyed, entries)):
+    if all(map(_is_keyed, entries)) and not _are_rows(entries):
         entries = [_keyed_entry(image, value, path) for entry in entries for image, value in entry.pairs]
     if not entries:
         raise OsicError(f"{path} holds no captions. {_SHAPE}")
@@ -67,8 +67,13 @@ def _is_keyed(entry: Any) -> bool:
     return isinstance(entry, _Object) and entry.keys().isdisjoint(("caption", *_ID_KEYS, "annotations", "images", "id"))
 
 
+def _are_rows(entries: list[Any]) -> bool:
+    """Objects that share several keys are the rows of a table, whose keys are no images' ids."""
+    return len(entries) > 1 and len(entries[0].keys() & entries[1].keys()) > 1
+
+
 def _keyed_entry(image: str, value: Any, path: Path) -> dict[str, Any]:
-    """From {id: caption}, {id: [caption]} as pycocoevalcap's scorers take it, or {id: [{"caption": caption}]}."""
+    """Reads {id: caption}, {id: [caption]} as pycocoevalcap's scorers take it, or {id: [{"caption": caption}]}."""
     if isinstance(value, list):
         if len(value) != 1:
             raise OsicError(
@@ -86,7 +91,7 @@ def _result(entry: Any, where: str) -> Result:
         raise OsicError(f"{where}: this looks like a data set, which goes after --references. {_SHAPE}")
     id_key = next((key for key in _ID_KEYS if key in entry), None)
     if id_key is None:
-        raise OsicError(f'{where}: no "image_id" in {_show(entry)}. {_SHAPE}')
+        raise OsicError(f'{where}: no "image_id" or other image column in {_show(entry)}. {_SHAPE}')
     if "caption" not in entry:
         raise OsicError(f'{where}: no "caption" in {_show(entry)}. {_SHAPE}')
     image_id = entry[id_key]

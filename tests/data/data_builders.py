@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+import zipfile
 import zlib
 
 import numpy as np
@@ -60,6 +61,28 @@ def workbook(sheets, merged=()):
                 sheet.write_row(number, 0, row)
             for first, last, text in merged:
                 sheet.merge_range(first, 0, last, 0, text)
+    return buffer.getvalue()
+
+
+def ods(rows):
+    """A workbook with one sheet, as LibreOffice saves it. A cell is its text, or its XML."""
+
+    def cell(text):
+        body = f"<text:p>{text}</text:p>"
+        return text if text[0] == "<" else f'<table:table-cell office:value-type="string">{body}</table:table-cell>'
+
+    spaces = (f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text"))
+    table = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in rows)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {' '.join(spaces)}><office:body><office:spreadsheet>"
+            f'<table:table table:name="Sheet1">{table}</table:table>'
+            "</office:spreadsheet></office:body></office:document-content>",
+        )
     return buffer.getvalue()
 
 

@@ -236,3 +236,12 @@ def test_lavis_keeps_a_second_file_for_scoring(tmp_path):
     files["val_gt.json"] = {"images": [{"id": 1}], "annotations": [{"id": 1, "image_id": 1, "caption": "A dog"}]}
     dataset = opened(write(tmp_path, files))
     assert (ids(dataset), dataset.notes) == ({"train": ["train.jpg"], "val": ["val.jpg"]}, ["Not read: val_gt.json."])
+
+
+def test_json_lines_named_as_scrapy_names_them(tmp_path):
+    assert captions(write(tmp_path, {"items.jl": lines(lambda n, t: json.dumps({"image": n, "text": t}))})) == EXPECTED
+
+
+def test_a_file_that_only_describes_the_data_is_passed_over(tmp_path):
+    info = {"mine": {"file_name": "mine.json", "columns": {"messages": "messages", "images": "images"}}}
+    assert captions(write(tmp_path, {"dataset_info.json": info, "mine.json": JSON["LLaMA-Factory"]}, TEXTS)) == EXPECTED

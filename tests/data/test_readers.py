@@ -188,7 +188,7 @@ def test_hugging_face_folders_may_reuse_a_file_name(tmp_path):
 
 def test_text_files_beside_images(tmp_path):
     files = {
-        "train/a.txt": "A dog, b.jpg\r\n\r\nA pup\r\n",
+        "train/a.txt": "\r\nA dog, b.jpg\r\nA pup\r\n\r\n",
         "train/b.png.txt": "A cat",
         "val/c.TXT": "A cow",
         "val/e.txt": " ",
@@ -200,11 +200,7 @@ def test_text_files_beside_images(tmp_path):
         {"train": ["train/a.JPG", "train/b.png"], "val": ["val/c.jpg"]},
     )
     assert dataset.splits["train"][0].captions == ("A dog, b.jpg", "A pup")
-    assert {p.where.removeprefix(f"{tmp_path}/val/") for p in dataset.problems} == {
-        "d.jpg",
-        "e.txt:1",
-        "e.txt",
-    }
+    assert {p.where.removeprefix(f"{tmp_path}/val/") for p in dataset.problems} == {"d.jpg", "e.jpg"}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.images import load_image
 from osic_jax.data.pipeline import Pixels, TrainingBatches
 from osic_jax.data.sources.check import usable
-from osic_jax.data.sources.readers import parquet_cache, tar_members
+from osic_jax.data.sources.readers import parquet as parquet_reader
+from osic_jax.data.sources.readers.webdataset import members
 from osic_jax.errors import OsicError
 
 
@@ -66,7 +67,7 @@ def test_parquet_is_copied_once_and_again_when_it_changes(tmp_path, monkeypatch)
     write(tmp_path, {"a.parquet": hugging_face([1, 2])})
     first = records(opened(tmp_path))[0].image
     with monkeypatch.context() as patch:
-        patch.setattr(parquet_cache, "_write", lambda *_: pytest.fail("Copied again."))
+        patch.setattr(parquet_reader, "_write", lambda *_: pytest.fail("Copied again."))
         assert records(opened(tmp_path))[0].image == first
     write(tmp_path, {"a.parquet": hugging_face([3, 4, 5])})
     assert {record.image.read() for record in records(opened(tmp_path))} == {picture(n) for n in (3, 4, 5)}
@@ -186,6 +187,13 @@ def test_parquet_with_bare_bytes_and_a_second_picture(tmp_path):
     assert records(opened(tmp_path, image_column="jpg"))[0].image.read() == picture(1)
 
 
+def test_parquet_with_dots_in_its_column_names(tmp_path):
+    columns = {"image.bytes": [picture(1), picture(2)], "image.path": ["a.jpg", "b.jpg"], "text": ["A dog", "A cat"]}
+    write(tmp_path, {"a.parquet": parquet(columns)})
+    assert pairs_of(tmp_path) == {picture(1): ("A dog",), picture(2): ("A cat",)}
+    assert captions(tmp_path) == {"a.jpg": ["A dog"], "b.jpg": ["A cat"]}
+
+
 def test_parquet_that_names_files(tmp_path):
     write(tmp_path, {"metadata.parquet": parquet({"file_name": ["a.jpg"], "text": ["A dog"]})}, ["a.jpg"])
     assert records(opened(tmp_path))[0].image.read() == picture("a.jpg")
@@ -201,7 +209,7 @@ def test_any_tar_member_is_found_where_it_was_written(tmp_path, format, odd_name
             info.size, info.mtime = len(data), 1.5
             archive.addfile(info, io.BytesIO(data))
     whole = (tmp_path / "a.tar").read_bytes()
-    assert {name: whole[at : at + size] for name, at, size in tar_members.members(tmp_path / "a.tar")} == contents
+    assert {name: whole[at : at + size] for name, at, size in members(tmp_path / "a.tar")} == contents
 
 
 def test_webdataset_samples(tmp_path):

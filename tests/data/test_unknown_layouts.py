@@ -33,6 +33,10 @@ def test_unknown_columns(tmp_path, name, content, by_name):
     ("files", "message"),
     [
         ({"c.csv.gz": b"\x1f\x8b\x08"}, r"c\.csv\.gz: it is compressed"),
+        (
+            {"train/0.arrow": b"\xff\xff\xff\xff", "train/dataset_info.json": {"features": {"image": {}, "text": {}}}},
+            r"0\.arrow: it is an Arrow file.*to_parquet",
+        ),
         ({"c.yaml": "- picture: a\n"}, r"c\.yaml: its first line is '- picture: a'"),
         (
             {f"{n}.jpg.info.json": {"title": f"{n}.jpg", "description": f"See {n} here"} for n in "ab"},

@@ -1,5 +1,5 @@
 import pytest
-from data_builders import captions, ids, opened, workbook, write
+from data_builders import captions, ids, ods, opened, workbook, write
 
 from osic_jax.errors import OsicError
 
@@ -21,10 +21,22 @@ def test_sheets_as_people_lay_them_out(tmp_path, layout):
     assert captions(tmp_path) == captions(tmp_path / "c.xlsx") == EXPECTED
 
 
+@pytest.mark.filterwarnings("error")  # calamine warns unless it is told to load the merged cells.
 def test_a_merged_name_and_a_number_for_a_name(tmp_path):
     rows = [HEADER, ["", "A dog"], ["", "A pup"], [12, "A cat"]]
     write(tmp_path, {"c.xlsx": workbook({"Sheet1": rows}, merged=[(1, 2, "a.jpg")])}, ["a.jpg", "12.jpg"])
     assert captions(tmp_path) == {"a.jpg": ["A dog", "A pup"], "12": ["A cat"]}
+
+
+def test_libreoffices_own_format_with_a_merged_name(tmp_path):
+    margin, covered = '<table:table-cell table:number-columns-repeated="2"/>', "<table:covered-table-cell/>"
+    merged = (
+        '<table:table-cell office:value-type="string" table:number-rows-spanned="2">'
+        "<text:p>a.jpg</text:p></table:table-cell>"
+    )
+    rows = [[], HEADER, [merged, "A dog"], [covered, "A pup"], ["b.jpg", "Un café"]]
+    write(tmp_path, {"c.ods": ods([margin, *row] for row in rows)})
+    assert captions(tmp_path) == captions(tmp_path / "c.ods") == {"a.jpg": ["A dog", "A pup"], "b.jpg": ["Un café"]}
 
 
 def test_several_sheets_are_splits_or_are_refused(tmp_path):

@@ -1,4 +1,4 @@
-"""COCO's images without their captions, as its test server wants them captioned."""
+"""Lists the images that COCO's test server wants captions for."""
 
 import os
 
@@ -12,7 +12,7 @@ from osic_jax.files import expand_home
 
 
 def read_images_to_caption(path: str | os.PathLike) -> list[Record]:
-    """COCO's images with their integer ids, from a file that lists them or from a folder of them."""
+    """Returns COCO's images with their integer ids, from a file that lists them or from a folder of them."""
     source = expand_home(path)
     if not source.exists():
         raise OsicError(f"{source} does not exist.")

@@ -1,4 +1,4 @@
-"""What to say of a folder whose layout is unknown or ambiguous: the files that were seen, and what settles it."""
+"""Builds the errors for a folder whose layout is unknown or ambiguous. They list its files, and the keys to set."""
 
 import os
 from collections import Counter
@@ -11,30 +11,15 @@ from osic_jax.data.sources.listing import Entry
 from osic_jax.data.sources.names import names_an_image, quoted
 from osic_jax.data.sources.readers import json_rows, table, workbook
 from osic_jax.data.sources.readers.jsonfile import is_json
-from osic_jax.data.sources.readers.textfile import peek, read_bytes
+from osic_jax.data.sources.readers.textfile import peek, read_bytes, unsupported_type
 from osic_jax.errors import OsicError
 
 _MOST_FILES = 12
 _MOST_OF_A_SUFFIX = 8
-_NOT_READ = {
-    b"PK\x03\x04": "a zip archive. Unzip it, or if it is a workbook, end its name with .xlsx",
-    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
-    b"{\\rtf": "RTF. Save it as plain text",
-    b"\x1f\x8b": "compressed. Unpack it first",
-    b"\xff\xff\xff\xff": "an Arrow file. Save it with the data set's `to_parquet`",
-    b"\x80": "a pickle, which is never loaded. Save it as CSV or JSON",
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-}
 _ANOTHER_LAYOUT = (
     "If the captions are spread over several files, join them in one table, or name a reader of your own with "
     "--config.data.format=MODULE:OBJECT."
 )
-
-
-def never_read(path: Path) -> str | None:
-    """What the file is, if no reader takes its kind."""
-    start = read_bytes(path, count=32)
-    return next((what for signature, what in _NOT_READ.items() if start.startswith(signature)), None)
 
 
 def nothing_found(root: Path, images: int, options: DataOptions) -> OsicError:
@@ -57,7 +42,7 @@ def rivals_found(cause: str, folder: Path, options: DataOptions) -> OsicError:
 
 
 def require_file_names(entries: Sequence[Entry], options: DataOptions) -> None:
-    """For entries none of whose images was found. A column called `image` may describe the picture, and not name it."""
+    """Raises if the image column holds descriptions and not names. Call it when no image was found."""
     names = [entry.name for entry in entries[:200]]
     sentences = [name for name in names if len(name.split()) > 2 and not names_an_image(name)]
     if 2 * len(sentences) > len(names) and not options.image_column:
@@ -69,7 +54,7 @@ def require_file_names(entries: Sequence[Entry], options: DataOptions) -> None:
 
 
 def _files_seen(root: Path, options: DataOptions) -> str:
-    """A line for each of the first files that are not images."""
+    """Returns a line for each of the first files that are not images."""
     folders = sorted(walk(root, CAPTIONS_DEPTH, quiet=True), key=lambda item: len(item[0].parts))
     files = [folder / name for folder, names in folders for name in names if not has_image_suffix(name)]
     shown: list[str] = []
@@ -87,7 +72,7 @@ def _describe(file: Path, options: DataOptions) -> str:
     try:
         if file.name.lower().endswith(workbook.SUFFIXES):
             return workbook.describe(file)
-        if what := never_read(file):
+        if what := unsupported_type(read_bytes(file, count=32)):
             return f"it is {what}"
         head = peek(file, options.encoding)[0]
     except OsicError as error:

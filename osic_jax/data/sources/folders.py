@@ -1,4 +1,4 @@
-"""Listing folders the same way everywhere: sorted, and without what archivers and desktops leave behind."""
+"""Lists folders in sorted order, without masks and the files that archivers and desktops leave behind."""
 
 import math
 import os
@@ -20,7 +20,7 @@ _MASKS = ("-masklabel.png", "-condlabel.png")  # OneTrainer keeps these beside t
 
 
 def walk(root: Path, depth: float = math.inf, quiet: bool = False) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder from `root` down, with the names of its files. Follows links, to each folder once."""
+    """Yields each folder from `root` down, with the names of its files. Follows links, to each folder once."""
     seen: set[str] = set()
     pending = [(root, 0)]
     while pending:
@@ -36,7 +36,7 @@ def walk(root: Path, depth: float = math.inf, quiet: bool = False) -> Iterator[t
 
 
 def list_folder(folder: Path, quiet: bool = False) -> tuple[list[str], list[str]]:
-    """The names of the files and of the folders in `folder`."""
+    """Returns the names of the files and of the folders in `folder`."""
     files: list[str] = []
     folders: list[str] = []
     try:
@@ -59,7 +59,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    """By its first bytes, for a file whose name does not say."""
+    """Recognises an image by its first bytes, for a file whose name does not say."""
     try:
         with path.open("rb") as file:
             head = file.read(12)

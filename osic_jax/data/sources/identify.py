@@ -24,7 +24,8 @@ def identify(entries: list[Entry], root: Path) -> list[Entry]:
     if None in own or len(own) < len(first):
         uses = Counter(entry.name for entry in first.values())
         for file, entry in first.items():
-            entry.id = entry.name if entry.name and uses[entry.name] == 1 else _relative(file, root)
+            is_unique = entry.name and uses[entry.name] == 1
+            entry.id = entry.name if is_unique else Path(os.path.relpath(file, root)).as_posix()
     if len(first) == len(entries):
         return entries
     joined: dict[tuple[str, str], Entry] = {}
@@ -36,22 +37,18 @@ def identify(entries: list[Entry], root: Path) -> list[Entry]:
     return list(joined.values())
 
 
-def _relative(file: str, root: Path) -> str:
-    return Path(os.path.relpath(file, root)).as_posix()
-
-
 def _share_repeated_pictures(embedded: list[Entry]) -> None:
-    """A shard with a row for each caption holds a picture several times. Apart, its rows would leak between splits."""
-    for namesakes in _alike(embedded, lambda entry: (entry.split, entry.name)):
+    """Gives one image to the rows of a shard that repeat a picture, so that they can't land in different splits."""
+    for namesakes in _duplicates(embedded, lambda entry: (entry.split, entry.name)):
         # Rows without names can only be compared by reading them all, so first see whether the first ones repeat.
-        if namesakes[0].name or any(_alike(namesakes[:_SAMPLE], _digest)):
-            for same_size in _alike(namesakes, lambda entry: size_of(entry.image) if entry.image else None):
-                for copies in _alike(same_size, _digest):
+        if namesakes[0].name or any(_duplicates(namesakes[:_SAMPLE], _digest)):
+            for same_size in _duplicates(namesakes, lambda entry: size_of(entry.image) if entry.image else None):
+                for copies in _duplicates(same_size, _digest):
                     for entry in copies if len(copies) <= MOST_CAPTIONS else ():  # More are a placeholder.
                         entry.image = copies[0].image
 
 
-def _alike(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> Iterator[list[Entry]]:
+def _duplicates(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> Iterator[list[Entry]]:
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(key(entry), []).append(entry)

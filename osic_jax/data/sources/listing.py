@@ -1,11 +1,11 @@
-"""Gathers what a reader yields: each image once, with its captions tidied, not yet found on disk."""
+"""Collects what a reader yields into one entry for each image, before the files are looked for."""
 
 import math
 import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from osic_jax.errors import OsicError
 
 MOST_CAPTIONS = 200  # Of one training image. They share a row, whose attention is quadratic.
 LONGEST_CAPTION = 1_000_000  # Characters.
+# A chat template may hold the opening tag, and a model that ran out of tokens never wrote the closing one.
+_REASONING = re.compile(r"\A(?:.*?</(?:think|thinking|reasoning)>|\s*<(?:think|thinking|reasoning)>.*)", re.DOTALL)
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,6 +44,12 @@ def flagged(where: str, flag: str) -> Counted:
     return Counted(where, f"captions left out because {flag} is true")
 
 
+def without_reasoning(text: str) -> str:
+    """Returns a model's answer without the <think> block before it."""
+    match = _REASONING.match(text) if "<" in text else None
+    return re.sub("</?answer>", "", text[match.end() :]).strip() if match else text
+
+
 @dataclass(slots=True)
 class Entry:
     name: str  # With forward slashes, usually relative.
@@ -50,10 +58,10 @@ class Entry:
     where: str  # The place that first names the image.
     id: int | str | None
     split: str
-    captions: list[str]
     image: ImageSource | None = None
     group: str = ""
     row_id: int | str | None = None
+    captions: list[str] = field(default_factory=list)
 
 
 class Listing:
@@ -95,29 +103,20 @@ class Listing:
         else:
             key = image.name
             name = example.name
-        entry = self._entries.get((key, split))
-        if entry is None:
-            entry = Entry(
-                name,
-                self._file,
-                self._folder,
-                example.where,
-                example.id,
-                split,
-                [],
-                image,
-                example.group,
-                example.row_id,
+        if (key, split) not in self._entries:
+            self._entries[key, split] = Entry(
+                name, self._file, self._folder, example.where, example.id, split, image, example.group, example.row_id
             )
-            self._entries[key, split] = entry
-        return entry
+        return self._entries[key, split]
 
     def _caption(self, entry: Entry, value: object, where: str, depth: int = 0) -> None:
         """Adds a caption, or each of a list of them."""
         name = entry.name or "the image"
         fault = ""
         if isinstance(value, str):
-            text = _tidy_caption(value, where)
+            text = _tidy_caption(answer := without_reasoning(value), where)
+            if answer != value:
+                self._add(Counted(where, "captions that began with a model's reasoning, which is removed"))
             if text in MISSING:
                 fault = f"the caption of {name} is {text}, a missing value, so it is left out"
             elif text:

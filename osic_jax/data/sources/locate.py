@@ -67,7 +67,7 @@ def locate(entries: Sequence[Entry], root: Path, images: Path | None, notes: lis
 
 
 def expected_path(entry: Entry, images: Path | None) -> str:
-    """Where an image that was not found ought to be."""
+    """Returns where an image that was not found ought to be."""
     return entry.name if "://" in entry.name else os.path.join(images or entry.folder, entry.name)
 
 
@@ -76,7 +76,7 @@ def _names_in(folder: str) -> frozenset[str] | None:
 
 
 def _take_from(folder: str, names: frozenset[str] | None, group: list[Entry], named: bool) -> bool:
-    """Settles the group if this is its folder. What the folder lacks is then missing, not elsewhere."""
+    """Sets the group's images if this is its folder. Those that the folder lacks are then missing, not elsewhere."""
     if names is None:
         return False
     wanted = [entry.name.rpartition("/")[2] for entry in group]
@@ -95,7 +95,7 @@ def _take_from(folder: str, names: frozenset[str] | None, group: list[Entry], na
 
 
 class _Search:
-    """Every image under the data's folder, by the endings of its path."""
+    """An index of every image under the data's folder, by the endings of its path."""
 
     def __init__(self, root: Path, entries: Sequence[Entry], look_beside: bool) -> None:
         self._root = root
@@ -111,7 +111,7 @@ class _Search:
         self._deepest = max((len(Path(folder).absolute().parts) for folder in self._folders), default=0)
 
     def find(self, entry: Entry, anywhere: bool) -> list[str]:
-        """Unless `anywhere`, a file that shares only the last part must lie with the captions."""
+        """Returns the files that fit best. Unless `anywhere`, a match of the base name must lie near the captions."""
         parts = _parts(entry.name)
         spellings = [parts, *([(match[1],)] if (match := _UPLOAD.search(entry.name)) else [])]
         for ending in (each[-length:] for each in spellings for length in range(min(len(each), self._deepest), 0, -1)):
@@ -132,7 +132,7 @@ class _Search:
         return index.get((*ending[:-1], _fold(ending[-1]) if loose else ending[-1]), [])
 
     def _namesakes(self, ending: _Parts, entry: Entry) -> list[Entry]:
-        """Some other entries whose names end the same way. They may be other pictures."""
+        """Returns some other entries whose names end the same way. They may be other pictures."""
         if (users := self._users.get(len(ending))) is None:
             users = self._users[len(ending)] = {}
             for other in self._entries:
@@ -140,7 +140,7 @@ class _Search:
         return [other for other in users.get(ending, [])[:20] if other is not entry]
 
     def _best(self, paths: list[str], entry: Entry, namesakes: list[Entry]) -> list[str]:
-        """Among files that fit the name equally, by the captions file's folder and by the split."""
+        """Chooses among files that fit the name equally, by the captions file's folder and by the split."""
         elsewhere = [other for other in namesakes if expected_path(other, None) != expected_path(entry, None)]
         if any((other.folder, other.split) == (entry.folder, entry.split) for other in elsewhere):
             return []  # `cats/1.jpg` is not `dogs/1.jpg`.
@@ -172,7 +172,7 @@ def _image_folders(root: Path) -> Iterator[tuple[str, list[str]]]:
 
 
 def _beside(captions: Path) -> Iterator[Path]:
-    """`annotations/` and `Flickr8k_text/` lie beside their images. `holiday-photos/` is another matter."""
+    """Yields the image folders beside one like `annotations/`, but no unrelated one like `holiday-photos/`."""
     parent = Path(os.path.normpath(captions / os.pardir))
     above, own = (_fold(name) for name in ("", "", *Path(os.path.abspath(captions)).parts)[-2:])
     for name in list_folder(parent, quiet=True)[1] if _CAPTIONS_FOLDER.fullmatch(own) else ():
@@ -190,7 +190,7 @@ def _same_bytes(paths: list[str]) -> bool:
 
 
 def _by_spelling(names: Iterable[str]) -> dict[str, list[str]]:
-    """What a captions file may call each file: in another case, without its suffix, or by its COCO id."""
+    """Indexes files by what a captions file may call them: the name in any case, the stem, or the COCO id."""
     index = defaultdict(list)
     for name in names:
         index[_fold(name)].append(name)

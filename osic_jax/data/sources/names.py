@@ -1,10 +1,12 @@
-"""What names mean: those of columns and keys, of splits, and of images. Every reader asks here."""
+"""Recognises the names of columns, splits and images, for all readers."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from osic_jax.data.sources.folders import IMAGE_SUFFIXES
+from osic_jax.errors import OsicError
 
 # For each meaning, best first. Names are compared in lower case, without spaces or punctuation.
 _COLUMNS = {
@@ -20,13 +22,13 @@ _COLUMNS = {
         r"reports?|txt",
     ),
     # The answer is the caption where no other column is, and what was asked is then none.
-    "answer": (r"(responses?|answers?|outputs?|completion|assistant|suffix)\d*", r"targets?|targettext"),
+    "answer": (r"(responses?|answers?|outputs?|completion|chosen|assistant|suffix)\d*", r"targets?|targettext"),
     "question": (r"(prompt|questions?|instructions?|query|input|user|system|prefix)\d*",),
     "dialogue": (r"conversations?|messages|dialog(ue)?s?|texts",),
     # In a table of results, what the model wrote, and the references that may stand beside it.
     "prediction": (
-        r"(model)?(pred(ict(ed|ion))?|gen(erat(ed|ion))?|hyp(othesis)?)s?(caption|text|answer|report)?s?",
-        r"model(caption|output|answer|response)|candidate|captionpred(icted)?",
+        r"(model)?(pred(ict(ed|ion)?)?|gen(erat(ed|ion))?|hyp(othesis)?)s?(caption|text|answer|report)?s?",
+        r"model(caption|output|answer|response)|candidate|captionpred(icted)?|filteredresps",
     ),
     "reference": (r"(gts?|gold|true|truth|groundtruth|ref(erence)?s?|targets?|labels?|human)(caption|text)?s?\d*",),
     "language": (r"(caption|text)?(lang|language|locale)(code|id)?",),
@@ -60,7 +62,7 @@ def plain(name: str) -> str:
 
 
 def meaning(what: str, names: Iterable[str]) -> list[str]:
-    """Those of `names` that best mean `what`, which is a key of the table above."""
+    """Returns those of `names` that best mean `what`, which is a key of the table above."""
     short = {name: plain(name) for name in names if len(name) < 80 and len(name.split()) <= 3}  # No sentences.
     for pattern in _PATTERNS[what]:
         if found := [name for name, bare in short.items() if pattern.fullmatch(bare)]:
@@ -69,7 +71,7 @@ def meaning(what: str, names: Iterable[str]) -> list[str]:
 
 
 def caption_key(item: Mapping[Any, Any]) -> str | None:
-    """Under which key an object that stands for one caption has its text."""
+    """Returns the key of the text, in an object that stands for one caption."""
     if usual := [key for key in ("raw", "caption", "text") if key in item]:
         return usual[0]
     keys = meaning("caption", map(str, item))
@@ -77,8 +79,17 @@ def caption_key(item: Mapping[Any, Any]) -> str | None:
 
 
 def quoted(names: Sequence[str]) -> str:
-    """For a message."""
+    """Lists the names for a message."""
     return ", ".join(repr(name[:40]) for name in names[:_MOST_QUOTED]) + (", ..." if len(names) > _MOST_QUOTED else "")
+
+
+def require_one_language(languages: Sequence[str], path: Path, columns: Sequence[str] = ()) -> None:
+    """Raises if there are several. `columns` are those that the user has named, and has to name again."""
+    if len(languages) > 1:
+        raise OsicError(
+            f"{path} has captions in several languages, or of several kinds: {quoted(languages)}. "
+            f"Choose one, as in --config.data.caption_column={','.join([*columns, languages[0]])}."
+        )
 
 
 def names_an_image(value: object) -> bool:
@@ -92,7 +103,7 @@ def is_true(value: object) -> bool:
 
 
 def as_id(value: object) -> int | str | None:
-    """One id for 12, 12.0 and "12", as exports write it. "012" is a name."""
+    """Returns 12 for 12, 12.0 and "12", as exports write it. "012" stays a name."""
     if isinstance(value, str):
         value = value.strip()
         return int(value) if value.isdecimal() and _INTEGER.fullmatch(value) else value or None
@@ -106,7 +117,7 @@ def split_named(word: object) -> str:
 
 
 def split_in(name: str) -> str:
-    """The one split that a name such as `captions_val2014.json` or `devImages.txt` mentions, or ""."""
+    """Returns the one split that a name such as `captions_val2014.json` or `devImages.txt` mentions, or ""."""
     splits = set(map(split_named, _WORD.findall(name))) - {""}
     return splits.pop() if len(splits) == 1 else ""
 
@@ -116,6 +127,6 @@ def without_split(name: str) -> str:
 
 
 def split_of_folder(folder: str) -> str:
-    """Stricter than `split_in`: `train2014` is a split, but `train_station` and `test tubes` are subjects."""
+    """Returns a folder's split. `train2014` is a split, but `train_station` and `test tubes` are subjects."""
     bare = (re.sub(r"images?|imgs?|data|set|split|partial|[^a-z]", "", part) for part in folder.lower().split("/"))
     return next(filter(None, map(split_named, bare)), "")

@@ -92,7 +92,7 @@ def _draw(scene: Scene, rng: np.random.Generator) -> Image.Image:
 
 
 def scenes(sizes: dict[str, int] = _SIZES) -> Iterator[tuple[str, Scene]]:
-    """Each image's split and scene. An image's id is its place in this order."""
+    """Yields each image's split and scene. An image's id is its place in this order."""
     rng = np.random.default_rng(0)
     things = [" ".join(pair) for pair in itertools.product(COLOURS, SHAPES)]
     for split, size in sizes.items():
@@ -103,7 +103,7 @@ def scenes(sizes: dict[str, int] = _SIZES) -> Iterator[tuple[str, Scene]]:
 
 
 def write_shapes(folder: Path, sizes: dict[str, int] = _SIZES) -> None:
-    """In Karpathy's layout. The captions file comes last, so it marks a folder that is complete."""
+    """Writes the scenes in Karpathy's layout. The captions file comes last, so it marks a folder that is complete."""
     (folder / "images").mkdir(parents=True, exist_ok=True)
     entries = []
     for number, (split, scene) in enumerate(scenes(sizes)):

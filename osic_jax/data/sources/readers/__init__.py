@@ -1,4 +1,4 @@
-"""The formats. A reader is `read(path, options)`, which yields `Example`s. Enter a new one in `READERS`."""
+"""The registry of formats. A reader is `read(path, options)`, which yields `Example`s. Enter a new one in `READERS`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,19 +6,7 @@ from pathlib import Path
 
 from osic_jax.config import DataOptions
 from osic_jax.data.sources.listing import Item
-from osic_jax.data.sources.readers import (
-    coco,
-    flickr,
-    json_rows,
-    karpathy,
-    lines,
-    parquet,
-    sidecar,
-    table,
-    tfds,
-    webdataset,
-    workbook,
-)
+from osic_jax.data.sources.readers import coco, json_rows, lines, parquet, sidecar, table, tfds, webdataset, workbook
 from osic_jax.data.sources.readers.textfile import Fit
 
 
@@ -33,9 +21,9 @@ class Reader:
 
 
 READERS = {
-    "karpathy": Reader(karpathy.read, karpathy.detect, benchmark=True),
+    "karpathy": Reader(coco.read_karpathy, coco.detect_karpathy, benchmark=True),
     "coco": Reader(coco.read, coco.detect, benchmark=True),
-    "flickr": Reader(flickr.read, flickr.detect, benchmark=True),
+    "flickr": Reader(table.read_flickr, table.detect_flickr, benchmark=True),
     "json": Reader(json_rows.read, json_rows.detect),
     "table": Reader(table.read, table.detect),
     "webdataset": Reader(webdataset.read, suffixes=(".tar",), sharded=True),

@@ -1,4 +1,4 @@
-"""JSON Lines, a list of objects, an object of columns, or an object keyed by image: all turned into rows."""
+"""Reads JSON Lines, a list of objects, an object of columns, or an object keyed by image, as rows."""
 
 import itertools
 import re
@@ -47,14 +47,7 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
     if len(first) == 1:
         yield from read_value(first[0], path, options)
     else:
-
-        def rows() -> Iterator[tuple[str, Any]]:
-            name = str(path)
-            for line, value in file.values():
-                for row in _line_rows(value):
-                    yield f"{name}:{line}", row
-
-        yield from read_rows(rows, path, options)
+        yield from read_rows(lambda: _lines(file, str(path)), path, options)
     yield from file.repeated_keys()
 
 
@@ -62,12 +55,12 @@ def read_value(value: Any, path: Path, options: DataOptions) -> Iterator[Item]:
     return read_rows(lambda: _rows(value, f"{path}, ", options), path, options)
 
 
-def _line_rows(value: Any) -> list[Any]:
-    if isinstance(value, list) and value and isinstance(value[0], dict):  # Files that were joined.
-        return value
-    if isinstance(value, dict) and len(value) == 1 and names_an_image(name := next(iter(value))):
-        return [_keyed_row(name, value[name])]
-    return [_numbered(value)]
+def _lines(file: JsonFile, path: str) -> Iterator[tuple[str, Any]]:
+    for line, value in file.values():
+        if isinstance(value, dict) and len(value) == 1 and names_an_image(name := next(iter(value))):
+            value = _keyed_row(name, value[name])
+        is_joined_file = isinstance(value, list) and value and isinstance(value[0], dict)
+        yield from ((f"{path}:{line}", row) for row in (value if is_joined_file else [_numbered(value)]))
 
 
 def _rows(value: Any, at: str, options: DataOptions, inner: bool = False) -> Iterator[tuple[str, Any]]:
@@ -99,7 +92,7 @@ def _rows(value: Any, at: str, options: DataOptions, inner: bool = False) -> Ite
 
 
 def _parts(parts: dict[str, Any], at: str, options: DataOptions) -> Iterator[tuple[str, Any]] | None:
-    """The rows under one key, or under a key for each split. None if the keys are images' ids."""
+    """Returns the rows under one key, or under a key for each split, and None if the keys are images' ids."""
     firsts = {key: list(part[0]) for key, part in parts.items() if isinstance(part, list)}
     known = {key: parts[key] for key, names in firsts.items() if is_header(names, options)}
     # pycocoevalcap's shape, {id: [{"caption": ...}]}, names no file and no split.
@@ -130,7 +123,7 @@ def _holds_rows(value: Any) -> bool:
 
 
 def _is_columns(value: dict[str, Any], options: DataOptions) -> bool:
-    """As pandas writes by default, {"image": {"0": "a.jpg"}, ...}, or with a list for each column."""
+    """Recognises pandas' default layout, {"image": {"0": "a.jpg"}, ...}, and a list for each column."""
     value = {name: column for name, column in value.items() if isinstance(column, list | dict) and column}
     if not value:
         return False

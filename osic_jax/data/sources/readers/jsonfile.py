@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. A key that an object gives twice keeps both values."""
+"""Parses JSON and JSON Lines. A key that an object gives twice keeps both values."""
 
 import json
 import re
@@ -30,7 +30,7 @@ class JsonFile:
         self._repeated: list[str] = []
 
     def values(self) -> Iterator[tuple[int, Any]]:
-        """Each value with its line: one for a JSON document, and many for JSON Lines."""
+        """Yields each value with its line: one for a JSON document, and many for JSON Lines."""
         self._repeated = []
         # Not strict, to take a raw tab or line break inside a caption.
         text = self._text

@@ -21,7 +21,7 @@ _MOST_FILES = 100
 
 
 def find(path: Path, options: DataOptions) -> dict[Path, list[Path]]:
-    """Each file of names, with the files of captions of the same split. `path` is a folder or one of the files."""
+    """Maps each file of names to the captions files of its split. `path` is a folder or one of the files."""
     root = path if path.is_dir() else path.parent
     names, captions = [], []
     for folder, files in walk(root, CAPTIONS_DEPTH if path.is_dir() else 0, quiet=True):

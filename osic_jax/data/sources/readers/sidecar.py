@@ -1,22 +1,29 @@
-"""Images with their captions beside them: `dog.jpg` and `dog.txt` or `dog.caption`, one caption a line."""
+"""Images with their captions beside them: `dog.jpg` and `dog.txt` or `dog.caption`."""
 
+import dataclasses
 import os
-from collections.abc import Generator, Iterator, Sequence
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from osic_jax.config import DataOptions
 from osic_jax.data.records import DataFault, Example, ImageFile
 from osic_jax.data.sources.folders import has_image_suffix, walk
-from osic_jax.data.sources.listing import Encoding, Item, Note
-from osic_jax.data.sources.readers.textfile import decode, encoding_of, read_bytes
+from osic_jax.data.sources.listing import Counted, Encoding, Item, Note, without_reasoning
+from osic_jax.data.sources.readers.columns import Embedded, Unclear
+from osic_jax.data.sources.readers.jsonfile import JsonFile, is_json
+from osic_jax.data.sources.readers.nested import read_rows
+from osic_jax.data.sources.readers.textfile import PEEK_BYTES, decode, encoding_of, read_bytes, unsupported_type
+from osic_jax.errors import OsicError
 
 SUFFIXES = (".txt", ".caption")
 _BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # White space and byte-order marks, in UTF-8 or UTF-16.
-_DOCUMENTS = {b"{\\rtf": "RTF", b"PK\x03\x04": "a Word or Pages document", b"\xd0\xcf\x11\xe0": "a Word document"}
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # Models put one around the JSON that they write.
+_PICTURE = "the picture"  # A column's name that no file has.
 
 
 def pairs(names: Sequence[str], suffix: str) -> dict[str, str]:
-    """The images among one folder's `names` that have a text file with this suffix, and that file."""
+    """Maps each image among one folder's `names` to its text file with this suffix, if it has one."""
     texts = {name[: -len(suffix)]: name for name in names if name.lower().endswith(suffix)}
     folded = {stem.lower(): name for stem, name in texts.items()}
     found = {}
@@ -30,53 +37,71 @@ def pairs(names: Sequence[str], suffix: str) -> dict[str, str]:
 def caption_files(folder: Path, names: Sequence[str], suffixes: Sequence[str] = SUFFIXES) -> dict[str, Path]:
     """Returns the sidecar of each image among `names` that has a caption. A blank file is no caption."""
     found = ((image, folder / text) for suffix in reversed(suffixes) for image, text in pairs(names, suffix).items())
-    return {image: file for image, file in found if read_bytes(file).strip(_BLANK)}
-
-
-def suffixes(options: DataOptions) -> Sequence[str]:
-    """`data.caption_column` may name one. Any other name leaves the usual two."""
-    asked = "." + options.caption_column.lower().lstrip(".")
-    return [asked] if asked in SUFFIXES else SUFFIXES
+    return {image: file for image, file in found if read_bytes(file, count=PEEK_BYTES).strip(_BLANK)}
 
 
 def read(path: Path, options: DataOptions) -> Iterator[Item]:
-    folders = dict(walk(path))
-    kinds = {
-        suffix: {folder / a: folder / b for folder, names in folders.items() for a, b in pairs(names, suffix).items()}
-        for suffix in suffixes(options)
-    }
-    chosen = yield from _choose({suffix: files for suffix, files in kinds.items() if files})
-    contents = {file: read_bytes(file) for file in chosen.values()}
-    documents = {
-        f: kind for f, data in contents.items() for start, kind in _DOCUMENTS.items() if data.startswith(start)
-    }
+    suffixes: Sequence[str] = SUFFIXES
+    if (asked := "." + options.caption_column.lower().lstrip(".")) in SUFFIXES:  # Any other name is a key of JSON.
+        suffixes = [asked]
+        options = dataclasses.replace(options, caption_column="")
+    images: list[Path] = []
+    kinds: dict[str, dict[Path, Path]] = {}
+    for folder, names in walk(path):
+        images += [folder / name for name in names if has_image_suffix(name)]
+        for suffix in suffixes:
+            for image, file in caption_files(folder, names, [suffix]).items():
+                kinds.setdefault(suffix, {})[folder / image] = file
+            if paired := set(pairs(names, suffix).values()):
+                orphans = (folder / name for name in names if name.endswith(suffix) and name not in paired)
+                yield from (DataFault(str(file), "no image beside it, so it is left out") for file in orphans)
+    chosen = yield from _choose(kinds)
+    contents = {}
+    for image in images:
+        if image not in chosen:
+            yield DataFault(str(image), "no caption in a .txt file beside it, so it is left out")
+        elif what := unsupported_type(data := read_bytes(chosen[image])):
+            yield DataFault(str(chosen[image]), f"it is left out, as it is {what}")
+        else:
+            contents[image] = data
     # One line is too little to tell a code page by, so the files that need one are judged together.
-    encodings = {
-        file: options.encoding or encoding_of(data) for file, data in contents.items() if file not in documents
-    }
-    legacy = [file for file, name in encodings.items() if not name.startswith("utf")]
-    encodings |= dict.fromkeys(legacy, options.encoding or encoding_of(b"\n".join(contents[file] for file in legacy)))
+    encodings = {image: options.encoding or encoding_of(data) for image, data in contents.items()}
+    legacy = [image for image, name in encodings.items() if not name.startswith("utf")]
+    encodings |= dict.fromkeys(legacy, options.encoding or encoding_of(b"\n".join(contents[image] for image in legacy)))
     yield from map(Encoding, dict.fromkeys(encodings.values()))
-    paired = {file for files in kinds.values() for file in files.values()}
-    for folder, names in folders.items():
-        for image in (folder / name for name in names if has_image_suffix(name)):
-            if (file := chosen.get(image)) is None:
-                yield DataFault(str(image), "no .txt file beside it, so it is left out")
-            elif file in documents:
-                yield DataFault(str(file), f"it is {documents[file]}, so it is left out; save it as plain text")
-            else:
-                source = ImageFile(str(image))
-                name = image.relative_to(path).as_posix()
-                lines = [line for line in decode(contents[file], file, encodings[file])[0].split("\n") if line.strip()]
-                yield Example(source, (), where=str(file), name=name)
-                yield Example(source, lines, where=f"{file}:1")
-        texts = [folder / name for name in names if name.endswith(tuple(kinds))]
-        if not paired.isdisjoint(texts):
-            yield from (DataFault(str(f), "no image beside it, so it is left out") for f in texts if f not in paired)
+    texts = []
+    for image, data in contents.items():
+        picture = Embedded(ImageFile(str(image)), image.relative_to(path).as_posix())
+        texts.append((picture, str(chosen[image]), decode(data, chosen[image], encodings[image])[0]))
+    yield from read_texts(texts, path, options)
+
+
+def read_texts(texts: Iterable[tuple[Embedded, str, str]], path: Path, options: DataOptions) -> Iterator[Item]:
+    """Reads the sidecars of a folder or a shard, each given as its picture, its name and its text."""
+    rows = []
+    for picture, where, text in texts:
+        answer = (text if is_json(text) else without_reasoning(text)).strip()
+        if where.lower().endswith(".json") or (is_json(answer) and not answer.startswith("[[")):
+            try:
+                value = JsonFile(_FENCE.sub("", answer), Path(where)).document()
+            except OsicError:
+                yield DataFault(where, "not valid JSON, so the image is left out")
+                continue
+            rows.append((where, (value if isinstance(value, dict) else {"caption": value}) | {_PICTURE: picture}))
+            continue
+        lines = [line for line in text.split("\n") if line.strip()]
+        if has_paragraphs := bool(re.search(r"\n\s*\n", answer)):
+            yield Counted(where, "files with a blank line between paragraphs, each read as one caption")
+        is_one_caption = has_paragraphs or answer != text.strip()
+        yield Example(picture.image, text if is_one_caption else lines, where=where, name=picture.name)
+    try:
+        yield from read_rows(lambda: rows, path, options, _PICTURE) if rows else ()
+    except Unclear as error:
+        raise OsicError(f"The files beside the images hold JSON. {error}") from None
 
 
 def _choose(kinds: dict[str, dict[Path, Path]]) -> Generator[Item, None, dict[Path, Path]]:
-    """Each image's file. Where images have both kinds, one is often a list of tags."""
+    """Returns each image's sidecar. Where images have both kinds, one is often a list of tags."""
     mend = "--config.data.caption_column={} reads those."
     if len(kinds) == 2 and (both := len(kinds[".txt"].keys() & kinds[".caption"].keys())):
         tags = [suffix for suffix, files in kinds.items() if _are_tags(list(files.values())[:50])]
@@ -89,7 +114,7 @@ def _choose(kinds: dict[str, dict[Path, Path]]) -> Generator[Item, None, dict[Pa
 
 
 def _are_tags(files: Sequence[Path]) -> bool:
-    """Such as "outdoors, red_kite, stone wall": at most two words between commas, on average."""
+    """Tags, such as "outdoors, red_kite, stone wall", average at most two words between commas."""
     lines = [line for file in files for line in read_bytes(file).splitlines()]
     parts = [part for line in lines for part in line.split(b",") if part.strip()]
     return sum(len(part.split()) for part in parts) <= 2 * len(parts)

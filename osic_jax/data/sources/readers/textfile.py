@@ -10,6 +10,15 @@ from osic_jax.errors import OsicError
 
 PEEK_BYTES = 1 << 16
 _MEND = "Save the file as UTF-8, or name its encoding with --config.data.encoding=NAME."
+_UNSUPPORTED: dict[bytes | tuple[bytes, ...], str] = {
+    b"PK\x03\x04": "a zip archive or a document. Unzip it, or if it is a workbook, end its name with .xlsx",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or plain text",
+    b"{\\rtf": "RTF. Save it as plain text",
+    b"\x1f\x8b": "compressed. Unpack it first",
+    b"\xff\xff\xff\xff": "an Arrow file. Save it with the data set's `to_parquet`",
+    (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"): "a pickle, which is never loaded. Save it as CSV or JSON",
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+}
 
 
 class Fit(enum.IntEnum):
@@ -21,6 +30,11 @@ class Fit(enum.IntEnum):
     SURE = 3
 
 
+def unsupported_type(start: bytes) -> str | None:
+    """Says what a file is, by its first bytes, if no reader takes that type."""
+    return next((what for signature, what in _UNSUPPORTED.items() if start.startswith(signature)), None)
+
+
 def encoding_of(data: bytes) -> str:
     # The two that are left out would read "~{" and "+A" in plain ASCII as escapes.
     name = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=("hz", "utf-7"))["encoding"]
@@ -28,7 +42,7 @@ def encoding_of(data: bytes) -> str:
 
 
 def decode(data: bytes, path: Path, encoding: str = "") -> tuple[str, str]:
-    """The text, with every line ending in \\n, and its encoding."""
+    """Returns the text, with every line ending in \\n, and its encoding."""
     encoding = encoding or encoding_of(data)
     try:
         return _tidy(data.decode(encoding)), encoding
@@ -46,7 +60,7 @@ def read_text(path: Path, encoding: str = "") -> str:
 
 
 def peek(path: Path, encoding: str = "", size: int = PEEK_BYTES) -> tuple[str, str]:
-    """The start and the end of a file, decoded leniently, to tell its format by."""
+    """Returns the start and the end of a file, decoded leniently, for detecting its format."""
     head = read_bytes(path, count=size)
     # A multiple of four keeps UTF-16 and UTF-32 in step, and the first four bytes hold their byte order.
     tail = head[:4] + read_bytes(path, start=max(0, path.stat().st_size - PEEK_BYTES) // 4 * 4)

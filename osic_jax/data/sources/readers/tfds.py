@@ -42,7 +42,7 @@ class TfdsImage:
 
 
 def find_prepared(folder: Path) -> Path | None:
-    """The newest prepared version, given its own folder or one up to the data directory."""
+    """Finds the newest prepared version, given its own folder or any above it up to the data directory."""
     for pattern in ("", "*/", "*/*/", f"{_NAME}/*/*/"):
         for info in sorted(folder.glob(f"{pattern}dataset_info.json"), reverse=True):
             with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -53,7 +53,7 @@ def find_prepared(folder: Path) -> Path | None:
 
 
 def resolve(spec: str, download: bool) -> Path:
-    """The folder that `tfds:coco_captions[:DATA_DIR]` stands for. With `download`, it is prepared if need be."""
+    """Returns the folder of `tfds:coco_captions[:DATA_DIR]`. With `download`, it is prepared if need be."""
     name, _, named_dir = spec.removeprefix(PREFIX).partition(":")
     if name != _NAME:
         raise OsicError(f"{spec}: the one set read from tensorflow-datasets is {PREFIX}{_NAME}[:DATA_DIR].")
@@ -127,7 +127,7 @@ def _require_room(data_dir: Path) -> None:
 
 
 def _shards(folder: Path) -> list[tuple[str, str, int]]:
-    """Each file's split, path and number of records."""
+    """Returns each file's split, path and number of records."""
     import tensorflow_datasets as tfds
 
     splits = tfds.builder_from_directory(str(folder)).info.splits

@@ -2,27 +2,34 @@
 
 import dataclasses
 import re
+import tarfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import DataFault, Example, ImageFile, check_size
+from osic_jax.data.records import ImageFile, check_size
 from osic_jax.data.sources.folders import has_image_suffix
+from osic_jax.data.sources.index_cache import remembered
 from osic_jax.data.sources.listing import Counted, Encoding, Item
 from osic_jax.data.sources.names import quoted
 from osic_jax.data.sources.readers.columns import Embedded
-from osic_jax.data.sources.readers.jsonfile import JsonFile
-from osic_jax.data.sources.readers.nested import read_rows
-from osic_jax.data.sources.readers.tar_members import Member, members
+from osic_jax.data.sources.readers.sidecar import read_texts
 from osic_jax.data.sources.readers.textfile import decode, encoding_of
 from osic_jax.errors import OsicError
 
 _KEY_AND_SUFFIX = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)")
 _TEXTS = ("txt", "caption", "text", "json")
 _MOST_TEXT_BYTES = 1 << 24
-_PICTURE = "the picture"  # A column's name that no file has.
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int  # Of its data.
+    size: int
+
 
 Sample = dict[str, Member]  # By suffix, in lower case.
 
@@ -74,11 +81,16 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
         )
     if kind == wanted:
         options = dataclasses.replace(options, caption_column="")
-    yield from _examples(pairs, path, options)
+    sidecars = list(_sidecars(pairs, path))
+    # One caption is too little to tell an encoding by.
+    encoding = options.encoding or encoding_of(b"\n".join(data for _, _, data in sidecars))
+    yield Encoding(encoding)
+    texts = ((picture, where, decode(data, path, encoding)[0]) for picture, where, data in sidecars)
+    yield from read_texts(texts, path, options)
 
 
 def _samples(files: Sequence[Member]) -> list[Sample]:
-    """As the webdataset library has it: a run of files with one key, which ends at the first dot of the file's name."""
+    """Groups files as the webdataset library does: consecutive ones whose names agree up to the first dot."""
     named = [(match[1], match[2].lower(), file) for file in files if (match := _KEY_AND_SUFFIX.fullmatch(file.name))]
     if len({file.name for file in files}) == len(files):
         # `tar` stores a folder in no order. Where no name comes twice, a key can mean only one sample.
@@ -120,38 +132,47 @@ def _one_of(suffixes: Sequence[str], sample: Sample, role: str, path: Path) -> M
     return sample[(plain or suffixes)[0]] if suffixes else None
 
 
-def _examples(pairs: Sequence[tuple[Member, Member]], path: Path, options: DataOptions) -> Iterator[Item]:
-    texts, encoding = _texts(path, [text for _, text in pairs], options.encoding)
-    yield Encoding(encoding)
-    rows = []
+def _sidecars(pairs: Sequence[tuple[Member, Member]], path: Path) -> Iterator[tuple[Embedded, str, bytes]]:
     seen: Counter[str] = Counter()
-    for (picture, file), text in zip(pairs, texts, strict=True):
-        seen[picture.name] += 1
-        folder = path if seen[picture.name] == 1 else f"{path}/({seen[picture.name]})"  # Joined shards repeat keys.
-        image = TarImage(f"{folder}/{picture.name}", str(path), picture.offset, picture.size)
-        where = f"{folder}/{file.name}"
-        if not file.name.lower().endswith(".json"):
-            yield Example(image, [line for line in text.split("\n") if line.strip()], where=where, name=picture.name)
-            continue
-        try:
-            value = JsonFile(text, Path(where)).document()
-        except OsicError:
-            yield DataFault(where, "not valid JSON, so the image is left out")
-            continue
-        row = value if isinstance(value, dict) else {"caption": value}
-        rows.append((where, row | {_PICTURE: Embedded(image, picture.name)}))
-    if rows:
-        yield from read_rows(lambda: rows, path, options, _PICTURE)
-
-
-def _texts(path: Path, files: list[Member], encoding: str) -> tuple[list[str], str]:
-    """Decoded together, since one caption is too little to tell an encoding by."""
-    parts = []
     with path.open("rb", buffering=0) as file:
-        for name, offset, size in files:
-            if size > _MOST_TEXT_BYTES:
-                raise OsicError(f"{path}/{name} is over the limit of {_MOST_TEXT_BYTES >> 20} MiB for captions.")
-            file.seek(offset)
-            parts.append(file.read(size))
-    encoding = encoding or encoding_of(b"\n".join(parts))
-    return [decode(part, path, encoding)[0] for part in parts], encoding
+        for picture, text in pairs:
+            seen[picture.name] += 1
+            folder = path if seen[picture.name] == 1 else f"{path}/({seen[picture.name]})"  # Joined shards repeat keys.
+            if text.size > _MOST_TEXT_BYTES:
+                raise OsicError(f"{path}/{text.name} is over the limit of {_MOST_TEXT_BYTES >> 20} MiB for captions.")
+            file.seek(text.offset)
+            image = TarImage(f"{folder}/{picture.name}", str(path), picture.offset, picture.size)
+            yield Embedded(image, picture.name), f"{folder}/{text.name}", file.read(text.size)
+
+
+def members(path: Path) -> list[Member]:
+    return [Member(*member) for member in remembered(str(path), "tar 2", lambda: _scan(path))]
+
+
+def _scan(path: Path) -> list[Member]:
+    try:
+        with path.open("rb") as file:
+            found = list(_archive(file))
+            # `cat` leaves each archive's end in place. tarfile's `ignore_zeros` would pass over damage as well.
+            while block := file.read(tarfile.BLOCKSIZE):
+                if any(block):
+                    file.seek(file.tell() - len(block))
+                    found += _archive(file)
+    except (tarfile.TarError, OSError, ValueError, OverflowError, MemoryError) as error:
+        raise OsicError(
+            f"Cannot read {path} as a tar file: {error}. Download it again, or if it is compressed, decompress it."
+        ) from None
+    return found
+
+
+def _archive(file: BinaryIO) -> Iterator[Member]:
+    """Yields the files of the archive that starts at the current position."""
+    with tarfile.open(fileobj=file, mode="r:") as tar:
+        for member in tar:
+            if member.isfile() and not member.sparse:
+                yield Member(member.name.removeprefix("./"), member.offset_data, member.size)
+        file.seek(tar.offset)
+        if file.read(tarfile.BLOCKSIZE) != bytes(
+            tarfile.BLOCKSIZE
+        ):  # tarfile takes a damaged header for the end of the archive.
+            raise tarfile.ReadError(f"it is damaged or cut off at byte {tar.offset:,}")
