@@ -57,7 +57,7 @@ class SplitDecoder:
         found: list[str | None] = []
         with stream(batches, 0, len(batches), workers) as loaded, progress("Captioning", count) as advance:
             for decoded in one_ahead(self._search(params, layout.put_share(batch)) for batch in loaded):
-                for tokens, log_probs in zip(*jax.device_get(decoded), strict=True):
+                for tokens, log_probs in zip(*jax.device_get((decoded.tokens, decoded.log_probs)), strict=True):
                     found.append(self._recipe.caption(tokens[0]) if np.isfinite(log_probs[0]) else None)
                 advance(min(size, count - (len(found) - size)))  # The last batch is padded.
         return found[:count]

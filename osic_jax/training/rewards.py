@@ -13,14 +13,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from osic_jax.config import Component, blaming, is_code
 from osic_jax.config.sections import SCSTOptions
-from osic_jax.data.text import tokenize
 from osic_jax.devices import Layout
 from osic_jax.errors import OsicError
 from osic_jax.metrics.chair import Synonyms
 from osic_jax.metrics.cider import CiderD
 from osic_jax.metrics.statistics import has_bad_ending
-from osic_jax.text.orthography import tokenize_turkish
-from osic_jax.text.scripts import Splitter, by_character
+from osic_jax.text.scripts import Splitter, scoring_tokenizer
 from osic_jax.text.tokens import Tokenizer
 
 # JAX copies an operand of over 100 kB on a thread of its pool. On one core, the step holds the only one.
@@ -34,12 +32,6 @@ class Earned(NamedTuple):
     reward: Float[Array, "B M"]
     words: Float[Array, "B M"]
     ends_badly: Float[Array, "B M"]
-
-
-def _splitter(tokenizer: Tokenizer) -> Splitter:
-    if tokenizer.by_character:
-        return by_character
-    return tokenize_turkish if tokenizer.turkish else tokenize
 
 
 def _cider(references: Sequence[Sequence[str]], split: Splitter) -> Reward:
@@ -83,7 +75,7 @@ class HostReward:
     ) -> None:
         self._tokenizer = tokenizer
         self._layout = layout
-        self._split = _splitter(tokenizer)
+        self._split = scoring_tokenizer([text for texts in references for text in texts])
         if is_code(options.reward):
             self._reward = _users(Component("reward", options.reward, options.options), references)
         else:

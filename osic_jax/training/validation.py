@@ -12,7 +12,7 @@ from osic_jax.metrics.cider import CiderD
 from osic_jax.model.parameters import Params
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.validations import Validation
-from osic_jax.text.scripts import splitter
+from osic_jax.text.scripts import scoring_tokenizer
 from osic_jax.training.trainer import Trainer
 
 
@@ -29,7 +29,7 @@ class Validator:
         self._decoder = split_decoder(recipe, trainer)
         self._inputs = inputs
         self._ids = [record.id for record in records]
-        self._split = splitter(captions_of(records))
+        self._split = scoring_tokenizer(captions_of(records))
         self._cider = CiderD([list(map(self._split, record.captions)) for record in records])
 
     def __call__(self, params: Params) -> Validation:

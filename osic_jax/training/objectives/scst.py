@@ -114,12 +114,12 @@ class SelfCritical(Objective):
         options = self._options
         task = decoding_task(decoder, image, self.special, self.max_tokens, options.samples, options.temperature)
         if options.sampler == "beam":
-            tokens, log_probs = beam_search(task)
+            found = beam_search(task)
             # A tiny vocabulary may not fill the beam.
-            tokens = jnp.where(log_probs[..., None] > BANNED / 2, tokens, tokens[:, :1])
+            tokens = jnp.where(found.log_probs[..., None] > BANNED / 2, found.tokens, found.tokens[:, :1])
         else:
-            tokens, _ = sample(task, keys)
+            tokens = sample(task, keys).tokens
         if options.baseline == "greedy":
-            greedy, _ = beam_search(decoding_task(decoder, image, self.special, self.max_tokens, rows=1))
+            greedy = beam_search(decoding_task(decoder, image, self.special, self.max_tokens, rows=1)).tokens
             tokens = jnp.concatenate([tokens, greedy], axis=1)
         return tokens

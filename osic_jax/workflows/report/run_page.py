@@ -11,13 +11,12 @@ from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.errors import OsicError
 from osic_jax.metrics import own_scores
 from osic_jax.metrics.cider import CiderD
-from osic_jax.metrics.units import is_by_character
 from osic_jax.runs.documents import Trust, require_trust_in_reader
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import read_metrics
 from osic_jax.runs.scores import current_evaluation, notes_of, read_evaluations
 from osic_jax.runs.trained import open_model
-from osic_jax.text.scripts import by_character, splitter
+from osic_jax.text.scripts import scoring_tokenizer
 from osic_jax.workflows.evaluate import caption_records
 from osic_jax.workflows.improvement import Improvement, read_improvement
 from osic_jax.workflows.report import pictures
@@ -88,8 +87,7 @@ def _examples(
         if not captions:
             records = unseen_by([model], records, dataset, model.recipe.config.data, split).records
             captions = caption_records(model, records)
-        references = captions_of(records)
-        units = by_character if is_by_character(references, captions) else splitter(references)
+        units = scoring_tokenizer(captions_of(records), captions)
         scorer = CiderD([list(map(units, record.captions)) for record in records])
         cider = 100 * scorer.score(range(len(records)), list(map(units, captions)))
 
