@@ -1,5 +1,6 @@
 """A Llama as the decoder, and an Idefics3 as a whole model, with tiny random weights."""
 
+import dataclasses
 import json
 import shutil
 
@@ -9,13 +10,14 @@ import pytest
 import safetensors.numpy
 import tokenizers
 from tiny import TINY_SCST, lines_of
-from tiny_llama import TOKENS, llama_logits, write_idefics3, write_llama
+from tiny_llama import TOKENS, WIDTH, llama_logits, write_idefics3, write_llama
 
 from osic_jax import Captioner, OsicError, Sampling, evaluate, train
 from osic_jax.cli import main
 from osic_jax.data.images import load_image
 from osic_jax.data.packing import pack
 from osic_jax.inference.search import SearchOptions, make_search
+from osic_jax.model.layers import Compute
 from osic_jax.model.paths import LORA
 from osic_jax.runs.trained import open_model
 from osic_jax.runs.vision_language import ONE_SENTENCE
@@ -84,6 +86,36 @@ def test_greedy_decoding_with_the_cache_follows_the_equations(vlm, picture, orac
         tokens.append(int(logits.argmax()))
     caption = Captioner.load(vlm, prompt="What is it?", max_words=4)(picture)
     assert caption and caption.split() == tokenizer.decode(tokens).split()[:4]
+
+
+def test_float16_follows_float32_where_activations_pass_its_largest_number(vlm):
+    opened = open_model(vlm)
+    recipe = dataclasses.replace(opened.recipe, config=opened.recipe.config.updated({"model.decoder.lora_rank": 2}))
+    rng = np.random.default_rng(0)
+    lora = {path: np.float32(rng.normal(0, 0.1, x.shape)) for path, x in LORA.select(recipe.blueprint().shapes).items()}
+    frozen = dict(opened.params)
+    for name in ("gate_and_up", "down"):
+        frozen[f"decoder.layers.{name}.linear.kernel"] = frozen[f"decoder.layers.{name}.linear.kernel"] * 200
+    memory = rng.normal(0, 1, (2, 4, WIDTH)).astype(np.float32)
+    tokens, positions = rng.integers(0, 200, (2, 5)), np.tile(np.arange(5), (2, 1))
+
+    layer = jax.tree.map(lambda x: x[0], recipe.blueprint().bind(frozen | lora).decoder.layers)
+    gate, up = np.split(layer.gate_and_up(layer.mlp_norm(memory)), 2, axis=-1)
+    assert min((gate * up).max(), layer.down(jax.nn.silu(gate) * up).max()) > 65_504
+
+    def results(compute):
+        def loss(lora):
+            decoder = recipe.blueprint(compute).bind(frozen | lora).decoder
+            prefix = decoder.read(memory)
+            logits = decoder(prefix, tokens, positions)
+            cache = decoder.empty_cache(prefix, 1, 5)
+            first, _ = decoder.step(prefix, cache, tokens[:, :1], 0, np.zeros((2, 1, 5), int))
+            return -1024 * jax.nn.log_softmax(logits)[..., 70].mean(), (logits, first)  # With a loss scale.
+
+        return jax.jit(jax.grad(loss, has_aux=True))(lora)
+
+    for half, full in zip(*map(jax.tree.leaves, map(results, (Compute("float16"), Compute()))), strict=True):
+        assert np.linalg.norm(half - full) <= 0.1 * np.linalg.norm(full)
 
 
 def test_a_prompt_stays_text_and_spare_rows_are_never_written(vlm):

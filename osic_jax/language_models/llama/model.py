@@ -25,6 +25,7 @@ from osic_jax.text.tokens import Prompt
 
 # The backward pass keeps the linear maps' results, and computes the cheap steps between them again.
 _KEPT = jax.checkpoint_policies.save_only_these_names("projected")
+_FLOAT16_ROOM = 2.0**15  # Its largest number is 65,504.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,29 @@ class RMSNorm(nnx.Module):
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
 
 
+def _row_scales(x: Float[Array, "M K"]) -> Float[Array, "M 1"]:
+    """Returns what to divide each row by, so that it fills the range of float16."""
+    return jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-30) / _FLOAT16_ROOM
+
+
+@jax.custom_vjp
+def float16_product(left: Float[Array, "M K"], right: Float[Array, "K N"]) -> Float[Array, "M N"]:
+    """Multiplies in float16 and sums in float32. `left` and the result may be far outside the range of float16."""
+    scales = _row_scales(left)
+    factors = (left / scales).astype(jnp.float16), right.astype(jnp.float16)
+    return jnp.dot(*factors, preferred_element_type=jnp.float32) * scales
+
+
+def _float16_backward(factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    left, right = factors
+    scales = _row_scales(gradient.T).T  # Where activations are huge, their gradient is tiny.
+    right_gradient = float16_product(left.T, gradient / scales) * scales
+    return float16_product(gradient, right.T), right_gradient.astype(right.dtype)
+
+
+float16_product.defvjp(lambda left, right: (float16_product(left, right), (left, right)), _float16_backward)
+
+
 class Projection(nnx.Module):
     """A pretrained linear map, and LoRA's addition to it."""
 
@@ -98,9 +122,24 @@ class Projection(nnx.Module):
         self.lora = lora(inputs, outputs, lora_rank, compute, rngs)
 
     def __call__(self, x: Float[Array, "B Q c"]) -> Float[Array, "B Q D"]:
-        rows = x.reshape(-1, x.shape[-1])
-        y = self.linear(rows) if self.lora is None else self.linear(rows) + self.lora(rows)
+        y = self._project(x.reshape(-1, x.shape[-1]))
         return checkpoint_name(y, "projected").reshape(*x.shape[:-1], -1)
+
+    def _project(self, rows: Float[Array, "M c"]) -> Float[Array, "M D"]:
+        return self.linear(rows) if self.lora is None else self.linear(rows) + self.lora(rows)
+
+
+class ResidualProjection(Projection):
+    """Adds to the residual stream, where models that were trained in bfloat16 keep values too large for float16."""
+
+    def _project(self, rows: Float[Array, "M c"]) -> Float[Array, "M D"]:
+        if self.linear.dtype != "float16":
+            return super()._project(rows)
+        rows = rows.astype(jnp.float32)
+        y = float16_product(rows, self.linear.kernel[...])
+        if self.lora is not None:
+            y += float16_product(float16_product(rows, self.lora.lora_a[...]), self.lora.lora_b[...])
+        return y
 
 
 class LlamaLayer(nnx.Module):
@@ -109,10 +148,10 @@ class LlamaLayer(nnx.Module):
         all_heads = config.heads + 2 * config.key_value_heads
         self.attention_norm = RMSNorm(config)
         self.qkv = Projection(config.width, all_heads * config.head_width, lora_rank, compute, rngs)
-        self.out = Projection(config.heads * config.head_width, config.width, lora_rank, compute, rngs)
+        self.out = ResidualProjection(config.heads * config.head_width, config.width, lora_rank, compute, rngs)
         self.mlp_norm = RMSNorm(config)
         self.gate_and_up = Projection(config.width, 2 * config.hidden, lora_rank, compute, rngs)
-        self.down = Projection(config.hidden, config.width, lora_rank, compute, rngs)
+        self.down = ResidualProjection(config.hidden, config.width, lora_rank, compute, rngs)
 
     def project(
         self, x: Float[Array, "B Q D"], angles: Float[Array, "#B 1 Q d/2"]
@@ -126,7 +165,7 @@ class LlamaLayer(nnx.Module):
         self, x: Float[Array, "B Q D"], query: Float[Array, "B H Q d"], seen: KeysValues, mask: Bool[Array, "#B Q K"]
     ) -> Float[Array, "B Q D"]:
         x += self.out(grouped_attention(query, seen, mask))
-        gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)), 2, axis=-1)
+        gate, up = jnp.split(self.gate_and_up(self.mlp_norm(x)).astype(jnp.float32), 2, axis=-1)
         return x + self.down(jax.nn.silu(gate) * up)
 
 
@@ -163,7 +202,7 @@ class Llama(nnx.Module):
         )
 
     def _embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... D"]:
-        return jnp.take(self.words[...], tokens, axis=0)
+        return jnp.take(self.words[...], tokens, axis=0).astype(jnp.float32)
 
     def _logits(self, x: Float[Array, "B Q D"]) -> Float[Array, "B Q V"]:
         rows = self.norm(x).reshape(-1, self.config.width).astype(self.dtype)
@@ -171,7 +210,7 @@ class Llama(nnx.Module):
         return logits.astype(jnp.float32).reshape(*x.shape[:-1], -1)
 
     def read(self, memory: Float[Array, "B T D"]) -> KeysValues:
-        """The prefix's keys and values, each [B, Y, G, K, d]: all that a caption needs of picture and prompt."""
+        """Returns the keys and values of the picture and the prompt, each [B, Y, G, K, d]."""
         picture = memory if self.connector is None else self.connector(memory).astype(jnp.float32)
         before, after = (self._embed(jnp.tile(jnp.array(ids, jnp.int32), (len(memory), 1))) for ids in self.prompt)
         x = jnp.concatenate([before, picture, after], axis=1)
@@ -203,7 +242,7 @@ class Llama(nnx.Module):
         return self._logits(x)
 
     def empty_cache(self, prefix: KeysValues, rows: int, length: int) -> KeysValues:
-        """Room for N captions of L tokens an image."""
+        """Returns a cache for N captions of L tokens an image."""
         return jax.tree.map(lambda x: jnp.zeros((*x.shape[:3], rows * length, x.shape[-1]), x.dtype), prefix)
 
     def step(
@@ -214,7 +253,7 @@ class Llama(nnx.Module):
         position: Int[Array, ""],
         lineage: Int[Array, "B N L"],
     ) -> tuple[Float[Array, "B N V"], KeysValues]:
-        """One token for each of N rows. Row n's input at position l was given in row `lineage[b, n, l]`."""
+        """Reads one token in each of N rows. Row n's input at position l was given in row `lineage[b, n, l]`."""
         length = prefix.keys.shape[-2]
         angles = rotary_angles(self.config, jnp.full((1, 1), length + position))
         mask = _with_prefix(lineage_mask(lineage, position), length)
