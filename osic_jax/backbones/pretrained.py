@@ -19,6 +19,7 @@ from osic_jax.backbones.settings import (
     resize_filter,
 )
 from osic_jax.backbones.tensors import Tensors
+from osic_jax.backbones.vit import tower
 from osic_jax.errors import OsicError
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
@@ -29,7 +30,7 @@ Weights = dict[str, np.ndarray]
 def read_config(
     name: str, files: Sequence[Path], families: Iterable[BackboneFamily], offer: str, image_size: int, options: Fields
 ) -> tuple[BackboneFamily, Any, str]:
-    """The family, its config, and the filter that the weights name, for which a user's config needs no field.
+    """Returns the family, its config, and the filter that the weights name, for which a user's config needs no field.
 
     `files` are the settings and any preprocessor's. `offer` tells the user what would load instead.
     """
@@ -46,11 +47,13 @@ def read_config(
         if hasattr(family.config, "resize_filter"):
             fields["resize_filter"] = named_filter
         config = family.config(**{**fields, **options})
-        stated = 0 if image_size or "image_size" in options else input_size(settings, preprocessor)
+        stated = 0 if "image_size" in options else input_size(settings, preprocessor)
     except OsicError as error:
         raise OsicError(f"The backbone {name} can't be loaded. {error}\n{offer}") from error
-    with contextlib.suppress(OsicError):  # PyTorch pads or crops what doesn't fit. The architecture's size does fit.
-        config = family.at_size(config, stated)
+    if stated and image_size in (0, stated):
+        with contextlib.suppress(OsicError):  # PyTorch pads what doesn't fit a Swin. The architecture's size does fit.
+            is_vit = family.resize is tower.resize
+            config = tower.at_any_size(config, stated) if is_vit else family.at_size(config, stated)
     return family, family.at_size(config, image_size), named_filter
 
 

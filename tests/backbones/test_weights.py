@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from osic_jax.backbones import (
 )
 from osic_jax.config import BackboneOptions
 from osic_jax.model.backbone import IMAGENET_MEAN, IMAGENET_STD
+from osic_jax.model.layers import Compute
+from osic_jax.model.parameters import Blueprint
 
 
 @pytest.mark.parametrize(
@@ -129,6 +132,18 @@ def test_the_processors_file_comes_first_and_names_the_filter(tmp_path, processo
     config = load_pretrained(write_dinov2(tmp_path))[0]
     assert (config.mean[0], config.resize_filter) == (mean, resize_filter)
     assert backbone_from_json(backbone_to_json(config), BackboneOptions()) == config
+
+
+def test_pixels_that_fill_no_patch_are_dropped_and_not_squashed_in(tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 33}')
+    config, weights = load_pretrained(folder := write_dinov2(tmp_path))
+    assert config.image_size == 33 and load_pretrained(folder, 33)[0] == config
+    pixels = np.random.default_rng(0).normal(size=(1, 33, 33, 3))
+
+    def sights(config, pixels):
+        return jax.jit(lambda x: Blueprint(lambda rngs: config.build(Compute(), rngs)).bind(weights)(x))(pixels)
+
+    np.testing.assert_allclose(sights(config, pixels), sights(load_pretrained(folder, 32)[0], pixels[:, :32, :32]))
 
 
 def test_a_stored_backbone_without_statistics_has_imagenets():

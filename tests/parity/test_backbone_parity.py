@@ -202,7 +202,7 @@ def test_random_vits_at_their_own_size_and_others(kind, settings, size, grid, tm
     model = randomise(kind(kind.config_class(**settings)))
     model.save_pretrained(tmp_path)
     config, weights, forward = ours(tmp_path, size)
-    assert config.image_size == (size or 56)
+    assert config.image_size == (size or settings.get("image_size", 56))
     pixels, their_pixels = pictures(config.image_size)
     tower = getattr(model, "vision_model", model)
     expected = vit_sights(tower, their_pixels, (1, 2, 3, 5), grid, interpolate_pos_encoding=bool(size))
@@ -268,10 +268,11 @@ def test_the_example_is_timms_resnet():
     assert_sights_agree(sights, [x.permute(0, 2, 3, 1) for x in model(timm_pixels(model, image))])
 
 
-def test_shards_and_a_processor_as_transformers_saves_them(tmp_path):
+@pytest.mark.parametrize("size", [56, 59])  # The second leaves pixels over, as 384 does with patches of 14.
+def test_shards_and_a_processor_as_transformers_saves_them(tmp_path, size):
     model = randomise(transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**WIDE)))
     model.save_pretrained(tmp_path, max_shard_size="20KB")
-    settings = {"image_mean": [0.1, 0.2, 0.3], "resample": 1, "size": {"height": 56, "width": 56}}
+    settings = {"image_mean": [0.1, 0.2, 0.3], "resample": 1, "size": {"height": size, "width": size}}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     transformers.SiglipProcessor(transformers.SiglipImageProcessor(**settings), tokenizer).save_pretrained(tmp_path)

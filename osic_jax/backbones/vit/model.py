@@ -95,7 +95,8 @@ class ViT(nnx.Module):
 
     def __call__(self, pixels: Float[Array, "B S S 3"], key: Key = None) -> list[Float[Array, "B h h c"]]:
         """`key` is there for the backbones' common signature; these have no dropout."""
-        patches = self.embed(fold(pixels, self.config.patch))
+        used = self.config.image_size - self.config.image_size % self.config.patch  # As in a strided convolution.
+        patches = self.embed(fold(pixels[:, :used, :used], self.config.patch))
         batch, side, _, width = patches.shape
         x = patches.reshape(batch, -1, width)
         if self.class_token is not None:

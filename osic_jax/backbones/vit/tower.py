@@ -40,16 +40,21 @@ _ALIKE = (
 
 def geometry(image_size: int, patch: int) -> dict[str, Any]:
     """Sights are pooled by 2, or else by 3, where that leaves 7x7 patch tokens or more."""
-    side = image_size // patch  # PyTorch drops what is left over too.
+    side = image_size // patch
     if not 0 < side <= _MOST_PATCHES:
         raise OsicError(f"A side of {image_size} px must hold 1 to {_MOST_PATCHES} patches of {patch}.")
     grid = next((side // pool for pool in (2, 3) if side % pool == 0 and side >= 7 * pool), side)
-    return {"image_size": side * patch, "patch": patch, "grid": grid}
+    return {"image_size": image_size, "patch": patch, "grid": grid}
+
+
+def at_any_size(config: Any, image_size: int) -> Any:
+    """Returns the config for a size that may leave pixels over, as 384 does with patches of 14. Those are dropped."""
+    return dataclasses.replace(config, **geometry(image_size, config.patch))
 
 
 def resize(config: Any, image_size: int) -> Any:
     check_size(image_size, config.patch, _MOST_PATCHES * config.patch)
-    return dataclasses.replace(config, **geometry(image_size, config.patch))
+    return at_any_size(config, image_size)
 
 
 def with_grid(config: Any, grid: int) -> Any:
