@@ -5,7 +5,7 @@ import json
 import numpy as np
 import safetensors.numpy
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 WIDTH, HIDDEN, LAYERS, HEADS, GROUPS, TOKENS = 16, 24, 2, 4, 2, 320
 SPECIAL = ["<pad>", "<turn>", "<fake_token_around_image>", "<global-img>", "<image>", "<done>"]
@@ -73,6 +73,44 @@ def _write(folder, settings, tensors):
 
 def write_llama(folder):
     return _write(folder, TEXT | {"tie_word_embeddings": True}, _draw(_llama_shapes("model.")))
+
+
+# Templates in the styles of Zephyr, Llama 2 and ChatML, and one that is only text.
+SENTENCEPIECE_TEMPLATES = [
+    "{% for m in messages %}{{ '[' + m.role + ']\\n' + m.content + eos_token + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '[assistant]\\n' }}{% endif %}",
+    "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]"
+    "{% if messages[1] %} {{ messages[1].content }} {{ eos_token }}{% endif %}",
+    "<turn>{{ messages[0].content }}</s><turn>{% if messages[1] %}{{ messages[1].content }}</s>{% endif %}",
+    "user: {{ messages[0].content }} assistant:{% if messages[1] %} {{ messages[1].content }}</s>{% endif %}",
+]
+
+
+def use_sentencepiece(folder, style, template, **settings):
+    """Replaces a model's tokenizer. `style` is where it puts "▁": "first", "always", or by a "normalizer"."""
+    inner = tokenizers.Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace()
+    special = ["<unk>", "<s>", "</s>", *SPECIAL]
+    alphabet = [*map(chr, range(33, 127)), "\n"]
+    trainer = trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+    inner.train_from_iterator(["a red circle, and a square. what is it? user assistant [INST] [/INST]"], trainer)
+    if style == "normalizer":
+        inner.pre_tokenizer = None
+        inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=style, split=False)
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
+    inner.save(str(folder / "tokenizer.json"))
+    settings |= {"chat_template": template, "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return inner
+
+
+def conversation_ids(tokenizer, prompt, caption):
+    """Our tokens for a whole conversation, less the picture's."""
+    before, after = tokenizer.prompt(prompt)
+    return [*before, *after, tokenizer.special.start, *tokenizer.targets(caption, 20)]
 
 
 def write_idefics3(folder):

@@ -12,7 +12,7 @@ class HubError(OsicError):
 
 
 def is_hub_id(name: str) -> bool:
-    """Such as `owner/name`, or `owner/name@revision` for a branch, a tag or a commit."""
+    """A hub id is `owner/name`, or `owner/name@revision` for a branch, a tag or a commit."""
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w.-]+(/\w[\w.-]*)*)?", name) is not None
 
 
@@ -61,7 +61,7 @@ def _advice(error: Exception, name: str, file: str, revision: str | None) -> str
 
 
 def fetch(name: str, files: Sequence[str], revision: str | None = None) -> list[Path]:
-    """The local copy comes first: compute nodes often have no network, and the hub may be slow to say so."""
+    """Returns the files' paths. The cache is tried first, since compute nodes often have no network."""
     import huggingface_hub
 
     name, revision = _repository_and_revision(name, revision)
@@ -84,7 +84,7 @@ def is_cached(name: str, file: str, revision: str | None = None) -> bool:
 
 
 def fetch_if_there(name: str, file: str, revision: str | None = None) -> list[Path]:
-    """Nothing, if the repository has no such file. The cache remembers that too."""
+    """Returns the file in a list, which is empty if the repository has no such file."""
     import huggingface_hub
 
     name, revision = _repository_and_revision(name, revision)

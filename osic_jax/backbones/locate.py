@@ -15,6 +15,7 @@ from osic_jax.files import expand_home
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 FOLDER_OPTION = "--config.model.backbone.name=FOLDER"
 
 
@@ -24,7 +25,7 @@ class PretrainedFiles(NamedTuple):
 
 
 def locate_settings(name: str, option: str = FOLDER_OPTION) -> list[Path]:
-    """config.json and any preprocessor's files: enough to refuse a backbone before its weights download.
+    """Returns config.json and any preprocessor's files, which are enough to refuse a backbone before its download.
 
     `option` is how the user would pass a folder.
     """
@@ -59,10 +60,24 @@ def locate_pretrained(name: str, revision: str | None = None, option: str = FOLD
     return PretrainedFiles(_with_preprocessor(config), weights)
 
 
+def has_cached_weights(name: str) -> bool:
+    return is_cached(name, _WEIGHTS) or is_cached(name, _SHARD_INDEX)
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Raises if the folder has a PEFT adapter, which would otherwise be ignored."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise OsicError(
+            f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), and adapters can't be loaded yet. "
+            "Merge it with PEFT's merge_and_unload(), and save the result to a new folder."
+        )
+
+
 def _folder(name: str) -> Path | None:
     folder = expand_home(name)
     if not (name and os.path.isdir(folder)):
         return None
+    refuse_adapter(folder)
     _require_files(name, folder, [_CONFIG, _SHARD_INDEX if (folder / _SHARD_INDEX).is_file() else _WEIGHTS])
     return folder
 

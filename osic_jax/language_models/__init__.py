@@ -3,6 +3,7 @@
 They load from the Hugging Face hub or a folder, without PyTorch.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from osic_jax.backbones.family import config_from
 from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_hub_id
+from osic_jax.backbones.locate import ADAPTER_CONFIG, has_cached_weights, refuse_adapter
 from osic_jax.backbones.pretrained import Weights, opened_tensors
 from osic_jax.backbones.settings import count, read_settings, require, section
 from osic_jax.errors import OsicError
@@ -34,22 +36,37 @@ class LanguageModel(NamedTuple):
     shuffle_factor: int  # Of an Idefics3's pixel shuffle.
 
 
-def _files(name: str, needed: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Path]:
-    if (folder := expand_home(name)).is_dir():
-        if missing := [file for file in needed if not (folder / file).is_file()]:
-            raise OsicError(f"Its folder has no {' and no '.join(missing)}.")
-        return {file: folder / file for file in (*needed, *optional) if (folder / file).is_file()}
-    if not is_hub_id(name):
-        raise OsicError("It is neither a folder nor a hub id.")
-    found = dict(zip(needed, fetch(name, needed), strict=True))
-    return found | {path.name: path for file in optional for path in fetch_if_there(name, file)}
+def _folder_with(name: str, files: Sequence[str]) -> Path:
+    """Returns the folder that has these files: `name` itself, or its snapshot in the hub's cache."""
+    if not (folder := expand_home(name)).is_dir():
+        if not is_hub_id(name):
+            raise OsicError("It is neither a folder nor a hub id.")
+        return fetch(name, files)[0].parent
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise OsicError(f"Its folder has no {' and no '.join(missing)}.")
+    return folder
+
+
+def _tokenizer_folder(name: str) -> Path:
+    """As `_folder_with`, for the tokenizer, any chat template and any adapter's config."""
+    folder = _folder_with(name, TOKENIZER_FILES)
+    if expand_home(name).is_dir():
+        return folder
+    if not has_cached_weights(name):
+        for file in (*TEMPLATE_FILES, ADAPTER_CONFIG):
+            fetch_if_there(name, file)
+    elif not any((folder / file).is_file() for file in TEMPLATE_FILES):
+        with contextlib.suppress(HubError):  # `hf download` keeps no note of the files that a repository lacks.
+            for file in TEMPLATE_FILES:
+                fetch_if_there(name, file)
+    return folder
 
 
 def open_language_model(name: str, family: str) -> LanguageModel:
-    """All but the weights, so that another family is refused before they download. `family` is llama or idefics3."""
+    """Reads all but the weights, so another family is refused before they download. `family` is llama or idefics3."""
     multimodal = family == "idefics3"
     try:
-        settings = read_settings(_files(name, ["config.json"])["config.json"])
+        settings = read_settings(_folder_with(name, ["config.json"]) / "config.json")
         if (kind := settings.get("model_type")) != family:
             raise OsicError(f"It is of type {kind!r:.80}.")
         require(settings, quantization_config=None)
@@ -60,7 +77,9 @@ def open_language_model(name: str, family: str) -> LanguageModel:
         size = text.get("vocab_size", 32_000)
         if type(size) is not int or not 0 < size <= _MOST_TOKENS:
             raise OsicError(f"Its vocab_size must be a whole number up to {_MOST_TOKENS:,}.")
-        tokenizer = chat_tokenizer(_files(name, TOKENIZER_FILES, TEMPLATE_FILES), size, multimodal)
+        folder = _tokenizer_folder(name)
+        refuse_adapter(folder)
+        tokenizer = chat_tokenizer(folder, size, multimodal)
         return LanguageModel(config, tokenizer, count(settings, "scale_factor", 2))
     except HubError as error:
         raise OsicError(f"Could not get the language model {name}, and no folder has that name. {error}") from error
@@ -71,7 +90,7 @@ def open_language_model(name: str, family: str) -> LanguageModel:
 def read_language_model(
     name: str, files: Sequence[Path], config: LlamaConfig, shapes: Mapping[str, tuple[int, ...]]
 ) -> Weights:
-    """Its weights, and an Idefics3's connector, by their paths in the whole model. `shapes` are those to expect."""
+    """Returns its weights, and an Idefics3's connector, by their paths in the whole model. They must have `shapes`."""
     with opened_tensors(name, files) as tensors:
         if config.multimodal:
             tensors.discard(r"^model\.vision_model\.")

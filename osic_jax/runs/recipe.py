@@ -29,7 +29,7 @@ from osic_jax.text.tokens import Prompt, Tokenizer
 
 
 class _Unbuilt:
-    """Spares drawing a backbone that will be replaced. It takes as many keys, so the head's weights stay the same."""
+    """Stands in for a backbone whose weights will be replaced. It uses as many random keys as the real one."""
 
     def __init__(self, backbone: BackboneConfig) -> None:
         self.sights = backbone.sights
@@ -52,7 +52,7 @@ class Recipe:
 
     @property
     def predates_records(self) -> bool:
-        """Whether its training began in a release that knew a picture by its name."""
+        """True if training began in a release that identified pictures by their names."""
         return "merged" not in self.data["train"]
 
     @property
@@ -102,18 +102,21 @@ class Recipe:
         return self.tokenizer.room(self.config.data.max_words)
 
     def caption(self, tokens: Sequence[int]) -> str:
-        """What the user is shown for a row of a search."""
+        """Returns a search's row as the text that is scored."""
         return as_caption(tokens, self.tokenizer, self.config.data.max_words, self.config.decode.sentences)
 
     def speaking_as(self, other: "Recipe") -> "Recipe":
-        """With the other's tokenizer and way of decoding."""
+        """Returns this recipe with the other's tokenizer and decoding settings."""
         return dataclasses.replace(self, config=with_text_of(self.config, other.config), tokenizer=other.tokenizer)
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Recipe":
-        return dataclasses.replace(self, config=self.config.for_use(overrides))
+        config = self.config.for_use(overrides)
+        if isinstance(self.tokenizer, ChatTokenizer):
+            self.tokenizer.prompt(config.model.decoder.prompt)  # Refuses a bad one before any weights are read.
+        return dataclasses.replace(self, config=config)
 
     def try_out(self) -> dict[str, tuple[int, ...]]:
-        """The weights' shapes. It traces a picture through the model, so that a faulty component shows at once."""
+        """Traces a picture through the model, so a faulty component shows at once. Returns the weights' shapes."""
         blueprint = self.blueprint()
 
         def caption(params: Params) -> Any:
@@ -129,7 +132,7 @@ class Recipe:
         return {path: like.shape for path, like in blueprint.shapes.items()}
 
     def trainable(self, blueprint: Blueprint[OSIC], backbone_waits: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
-        """The parameters that train. `backbone_waits` during `train.frozen_epochs`."""
+        """Returns the parameters that train. `backbone_waits` is true during `train.frozen_epochs`."""
         patterns = self.config.train.trainable_patterns
         parameters = {path: like for path, like in blueprint.shapes.items() if path not in blueprint.untrained}
         never = BACKBONE.include if self.config.model.backbone.frozen else ()
@@ -157,7 +160,7 @@ class Recipe:
         return sum(like.size for like in self.trainable(self.blueprint()).values())
 
     def first_weights(self, pretrained: Mapping[str, Any]) -> Params:
-        """Random, apart from the backbone's if it has any."""
+        """Returns random weights, with the backbone's `pretrained` ones if it has any."""
         is_ours = not is_code(self.config.model.backbone.name)
         recipe = dataclasses.replace(self, backbone=_Unbuilt(self.model.backbone)) if pretrained and is_ours else self  # type: ignore[arg-type]
         return recipe.blueprint().initialise(self.config.seed) | as_backbone(pretrained)

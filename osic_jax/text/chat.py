@@ -1,13 +1,15 @@
 """A pretrained language model's own tokenizer, with the tokens that its chat template puts around our texts."""
 
+import functools
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tokenizers
 
 from osic_jax.errors import OsicError
 from osic_jax.text.subwords import Subwords
-from osic_jax.text.tokens import Prompt, SpecialIds, Tokenizer
+from osic_jax.text.tokens import Prompt, SpecialIds, Tokenizer, check_text
 
 _TOKENS_A_WORD = 1.5  # Room for English, until captions show that they need more.
 _MOST_PROMPT_TOKENS = 1024
@@ -19,6 +21,17 @@ class Chat(NamedTuple):
     after_prompt: tuple[int, ...]
     lead: str  # What an answer starts with, such as a space.
     end: int
+    bos: tuple[int, ...] = ()  # Those of `before_picture` that the template's text doesn't spell.
+    # The template's own text, since a text's tokens depend on what is around it. Format 3 stored none.
+    opening: str = ""  # Before the prompt, less the picture's tokens.
+    closing: str = ""  # Between the prompt and the answer.
+    trail: str = ""  # Between the answer and its end token.
+
+
+def shared_start(one: Sequence[int], other: Sequence[int]) -> int:
+    """Returns how many tokens two sequences start with alike."""
+    pairs = zip(one, other, strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(one), len(other)))
 
 
 class ChatTokenizer(Subwords):
@@ -50,11 +63,42 @@ class ChatTokenizer(Subwords):
     def _lead(self) -> str:
         return self.chat.lead
 
+    @property
+    def _trail(self) -> str:
+        return self.chat.trail
+
+    @functools.cached_property
+    def _template_tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy that finds special tokens in a text, as the template needs."""
+        return tokenizers.Tokenizer.from_str(self._inner.to_str())
+
+    def _template_ids(self, text: str) -> list[int]:
+        return self._template_tokenizer.encode(text, add_special_tokens=False).ids
+
+    def _specials(self, ids: Sequence[int]) -> list[int]:
+        return [token for token in ids if token in self._special_texts]
+
+    def _ids(self, text: str) -> list[int]:
+        """Returns an answer's tokens as they are within the conversation."""
+        if text and self.chat.closing:
+            context = self._template_ids(self.chat.closing)
+            whole = self._template_ids(self.chat.closing + self._lead + text)
+            answer = whole[len(context) :]
+            if whole[: len(context)] == context and not self._specials(answer):
+                return answer
+        return super()._ids(text)
+
     def prompt(self, text: str) -> Prompt:
-        """The user's `text` stays text: it can't spell a special token."""
-        if any("\ud800" <= character <= "\udfff" for character in text):
-            raise OsicError(f"The prompt {text!r:.80} holds bytes that are not text. Check the terminal's encoding.")
+        """Returns the conversation's tokens around the picture. The user's `text` can't spell a special token."""
+        check_text(text, "The prompt")
         ids = self._plain_ids(text)
         if len(ids) > _MOST_PROMPT_TOKENS:
             raise OsicError(f"The prompt has {len(ids):,} tokens, and the limit is {_MOST_PROMPT_TOKENS:,}.")
-        return Prompt(self.chat.before_picture, (*self.chat.after_picture, *ids, *self.chat.after_prompt[:-1]))
+        chat = self.chat
+        conversation = (*chat.before_picture, *chat.after_picture, *ids, *chat.after_prompt)
+        if chat.closing:
+            whole = (*chat.bos, *self._template_ids(chat.opening + text + chat.closing))
+            if whole[-1] == self.special.start and self._specials(whole) == self._specials(conversation):
+                conversation = whole
+        picture_at = shared_start(conversation[:-1], chat.before_picture)
+        return Prompt(conversation[:picture_at], conversation[picture_at:-1])

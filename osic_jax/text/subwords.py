@@ -62,7 +62,7 @@ class Subwords:
     def __init__(
         self, inner: tokenizers.Tokenizer, learnt: bool, by_character: bool = False, tokens_a_word: float = 1.0
     ) -> None:
-        """One that is not `learnt` is the user's, and never gains a token."""
+        """A tokenizer that is not `learnt` is the user's, and never gains a token."""
         self._inner = inner
         self.learnt = learnt
         self.by_character = by_character
@@ -79,7 +79,7 @@ class Subwords:
 
     @classmethod
     def of_bytes(cls) -> "Subwords":
-        """What `grown` learns from. Every byte is a token, so every text has a spelling."""
+        """Returns the tokenizer that `grown` starts from. Every byte is a token, so it can spell any text."""
         return cls(_byte_pairs(sorted(pre_tokenizers.ByteLevel.alphabet()), []), learnt=True)
 
     @classmethod
@@ -92,7 +92,7 @@ class Subwords:
         return cls(inner, bool(stored["learnt"]))._with_habits(stored)
 
     def _with_habits(self, habits: dict[str, Any]) -> Self:
-        """With what was learnt of the captions apart from their tokens."""
+        """Returns a copy with the captions' script, language and tokens a word."""
         new = copy.copy(self)
         new._tokens_a_word = min(max(float(habits["tokens_a_word"]), 1), _MOST_TOKENS_A_WORD)
         new.by_character = bool(habits["by_character"])
@@ -127,6 +127,10 @@ class Subwords:
     @property
     def _lead(self) -> str:
         return " " if self.learnt else ""  # A caption's first word is then the same token as anywhere else.
+
+    @property
+    def _trail(self) -> str:
+        return ""
 
     def _ids(self, text: str) -> list[int]:
         return self._plain_ids(self._lead + text) if text else []
@@ -172,6 +176,8 @@ class Subwords:
     def targets(self, text: str, max_words: int) -> list[int]:
         text = reattach(text)
         words = list(WRITTEN_WORD[self.by_character].finditer(text))
-        is_cut = len(words) > max_words
-        tokens = self._ids(text[: words[max_words - 1].end()]) if is_cut else [*self._ids(text), self.special.end]
+        if len(words) > max_words:
+            tokens = self._ids(text[: words[max_words - 1].end()])
+        else:
+            tokens = [*self._ids(text + self._trail), self.special.end]
         return tokens[: self.room(max_words)]

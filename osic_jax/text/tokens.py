@@ -1,10 +1,22 @@
 """What the rest of the package knows of a tokenizer. A token need not be a word."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from osic_jax.errors import OsicError
+
 PAD, START, END, UNKNOWN = range(4)
 SPECIAL_WORDS = ("<pad>", "<start>", "<end>", "<unk>")
+MOST_CHARACTERS = 50_000  # Tokenizing takes over a hundred bytes of memory for each.
+
+
+def check_text(text: str, name: str) -> None:
+    """Raises for a text that must not reach a tokenizer."""
+    if len(text) > MOST_CHARACTERS:
+        raise OsicError(f"{name} has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise OsicError(f"{name} {text!r:.80} holds bytes that are not text. Check the terminal's encoding.")
 
 
 class SpecialIds(NamedTuple):
@@ -29,24 +41,24 @@ class Tokenizer(Protocol):
     def __len__(self) -> int: ...
 
     def encode(self, text: str) -> list[int]:
-        """With neither a start nor an end token."""
+        """Returns the text's tokens, with neither a start nor an end token."""
 
     def decode(self, tokens: Iterable[int]) -> str:
-        """Special tokens leave no trace."""
+        """Returns the text of the tokens that are not special."""
 
     def spell(self, tokens: Sequence[int]) -> list[tuple[str, int]]:
-        """Each word of a caption, with the number of tokens that make it. `tokens` stop before the end token."""
+        """Returns each word of a caption, with its number of tokens. `tokens` stop before the end token."""
 
     def room(self, max_words: int) -> int:
-        """How many tokens a caption of so many words may take."""
+        """Returns how many tokens a caption of so many words may take."""
 
     def targets(self, text: str, max_words: int) -> list[int]:
-        """The tokens to predict. A caption that was cut gets no end token, which would teach a false ending."""
+        """Returns the tokens to predict. A cut caption gets no end token, which would teach a false ending."""
 
     def grown(self, captions: Sequence[str], min_count: int, max_words: int) -> "Tokenizer":
-        """Fit for these captions too. Every token keeps its id."""
+        """Returns a tokenizer that also fits these captions. Every token keeps its id."""
 
     def extends(self, other: "Tokenizer") -> bool:
-        """Whether it is `other`, or could have grown from it."""
+        """Says whether it is `other`, or could have grown from it."""
 
     def to_json(self) -> dict[str, Any]: ...

@@ -7,7 +7,7 @@ import torch
 import transformers
 from flax import nnx
 from PIL import Image, ImageDraw
-from tiny_llama import TEXT, write_llama
+from tiny_llama import SENTENCEPIECE_TEMPLATES, TEXT, conversation_ids, use_sentencepiece, write_llama
 
 from osic_jax import Captioner
 from osic_jax.backbones import describe_pretrained, locate_pretrained
@@ -71,6 +71,25 @@ def test_llama3s_rotations_wider_heads_and_an_untied_output(tmp_path):
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     np.testing.assert_allclose(*compare_llama(str(folder)), atol=1e-4)
+
+
+@pytest.mark.parametrize("template", SENTENCEPIECE_TEMPLATES, ids=range(4))
+@pytest.mark.parametrize("style", ["first", "always", "normalizer"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+        {"tokenizer_class": "LlamaTokenizer"},
+        {"tokenizer_class": "LlamaTokenizer", "legacy": True},
+        {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False},
+    ],
+)
+def test_sentencepiece_conversations(tmp_path, settings, style, template):
+    use_sentencepiece(folder := write_llama(tmp_path / "llama"), style, template, **settings)
+    conversation = [{"role": "user", "content": "what is it?"}, {"role": "assistant", "content": CAPTION}]
+    theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(conversation, return_dict=False)
+    ours = conversation_ids(open_language_model(str(folder), "llama").tokenizer, "what is it?", CAPTION)
+    assert ours == theirs[: len(ours)] and len(theirs) - len(ours) <= 2  # A line break may follow the end token.
 
 
 @pytest.fixture(scope="module")
