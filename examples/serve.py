@@ -122,7 +122,8 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
         if found.error:
             return refusal(422, found.error)
         words = [word._asdict() for word in found.words]
-        return web.json_response({"caption": found.captions[0], "log_prob": found.log_prob, "words": words})
+        entry = {"caption": found.captions[0], "log_prob": found.log_prob, "cut": found.cut, "words": words}
+        return web.json_response(entry)
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, UInt8
 from PIL import Image
 
 from osic_jax.console import progress, warn
-from osic_jax.data.images import find_images, load_at_sizes
+from osic_jax.data.images import find_images, load_to_caption
 from osic_jax.decoding.beam import Guide
 from osic_jax.decoding.policy import BANNED, Decoded
 from osic_jax.devices import explaining_out_of_memory
@@ -46,11 +46,17 @@ class Description:
     error: str | None = None  # Why the picture can't be read.
     words: list[Word] = field(default_factory=list)  # Of the best caption, each with its probability.
     confidences: list[float] = field(default_factory=list)  # From 0 to 1. Captions with low ones invent more often.
+    cuts: list[bool] = field(default_factory=list)  # Whether each caption reached the limit before it ended.
 
     @property
     def log_prob(self) -> float | None:
-        """Of the best caption: its words, and that it ends there."""
+        """The best caption's log-probability."""
         return self.log_probs[0] if self.log_probs else None
+
+    @property
+    def cut(self) -> bool:
+        """True if the best caption reached the limit before it ended."""
+        return any(self.cuts[:1])
 
 
 def _is_one(images: Any) -> bool:
@@ -138,11 +144,13 @@ class Captioner:
         prefix: str = "",
         no_repeat: int = 0,
         sampling: Sampling | None = None,
+        as_scored: bool = False,
     ) -> Iterator[Description]:
         """Yields for each picture in turn, readable or not, and holds one batch at a time.
 
         The beam widens to `n_best` if it is narrower. Every caption starts with `prefix`, and no run of
         `no_repeat` words comes twice in it. With `sampling`, the captions are `n_best` independent draws.
+        A cut caption ends at its last whole sentence, unless `as_scored` asks for the text that `eval` scores.
         """
         if n_best < 1:
             raise OsicError(f"The number of captions to give must be 1 or more, not {n_best}.")
@@ -151,7 +159,7 @@ class Captioner:
         start = self._guidance.prefix(prefix)
         with self._lock:
             guide = self._guidance.guide(start, no_repeat)
-        return self._describe(_pictures(images), n_best, options, start, guide, sampling)
+        return self._describe(_pictures(images), n_best, options, start, guide, sampling, as_scored)
 
     def _describe(
         self,
@@ -161,6 +169,7 @@ class Captioner:
         prefix: Prefix,
         guide: Guide | None,
         sampling: Sampling | None,
+        as_scored: bool,
     ) -> Iterator[Description]:
         counter = itertools.count()
         size = 0
@@ -183,24 +192,16 @@ class Captioner:
                         continue
                     tokens, log_probs, gains = (beams[:n_best] for beams in next(rows))
                     real = log_probs > BANNED / 2  # A tiny vocabulary may not fill the beam.
-                    yield self._description(image, prefix, tokens[real], log_probs[real].tolist(), gains[real])
+                    yield self._description(image, prefix, tokens[real], gains[real], as_scored)
 
-    def _description(
-        self,
-        image: Picture,
-        prefix: Prefix,
-        tokens: Int[np.ndarray, "N L"],
-        log_probs: list[float],
-        gains: Float[np.ndarray, "N L"],
-    ) -> Description:
-        read = [self._guidance.read(prefix, *row) for row in zip(tokens, gains, strict=True)]
-        captions, words = zip(*read, strict=True)
-        confidences = [self._guidance.confidence(prefix, *each) for each in zip(words, log_probs, strict=True)]
-        return Description(image, list(captions), log_probs, words=words[0], confidences=confidences)
+    def _description(self, image, prefix, tokens, gains, as_scored):
+        read = [self._guidance.read(prefix, *row, as_scored) for row in zip(tokens, gains, strict=True)]
+        texts, words, cuts, log_probs, confidences = map(list, zip(*read, strict=True))
+        return Description(image, texts, log_probs, words=words[0], confidences=confidences, cuts=cuts)
 
     def _load(self, image: Picture) -> list[UInt8[np.ndarray, "S S 3"]] | OsicError:
         try:
-            return load_at_sizes(image, self._sizes)
+            return load_to_caption(image, self._sizes)
         except OsicError as error:
             return error
 

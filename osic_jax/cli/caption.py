@@ -35,11 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="print one JSON list, with each word's probability")
     output.add_argument("--coco", action="store_true", help="print a results file in COCO's format")
     output.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
-    output.add_argument("--sidecar", action="store_true", help="write name.txt beside each picture that has none")
+    output.add_argument("--sidecar", action="store_true", help="write name.txt beside each uncaptioned picture")
 
 
 def _coco_ids(paths: Sequence[str]) -> Sequence[int | str]:
-    """The first of these that tells all the images apart: COCO's ids, file names, paths."""
+    """Returns COCO's ids, file names or paths: the first kind that tells all the images apart."""
     from osic_jax.data.sources.readers.coco import id_in_name
 
     names = [os.path.basename(path) for path in paths]
@@ -50,10 +50,17 @@ def _coco_ids(paths: Sequence[str]) -> Sequence[int | str]:
 def _entry(found: "Description", n_best: bool) -> dict[str, Any]:
     if found.error:
         return {"image": found.image, "error": found.error}
-    words = [word._asdict() for word in found.words]
-    entry = {"image": found.image, "caption": found.captions[0], "log_prob": found.log_prob, "words": words}
-    ranked = [{"caption": c, "log_prob": p} for c, p in zip(found.captions, found.log_probs, strict=True)]
-    return entry | {"n_best": ranked} if n_best else entry
+    entry: dict[str, Any] = {
+        "image": found.image,
+        "caption": found.captions[0],
+        "log_prob": found.log_prob,
+        "cut": found.cut,
+    }
+    entry["words"] = [word._asdict() for word in found.words]
+    if n_best:
+        ranked = zip(found.captions, found.log_probs, found.cuts, strict=True)
+        entry["n_best"] = [{"caption": text, "log_prob": log_prob, "cut": cut} for text, log_prob, cut in ranked]
+    return entry
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -93,7 +100,12 @@ def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Descript
             max_words=args.max_words,
         )
         described = captioner.describe(
-            paths, args.n_best or 1, prefix=args.prefix, no_repeat=args.no_repeat, sampling=sampling
+            paths,
+            args.n_best or 1,
+            prefix=args.prefix,
+            no_repeat=args.no_repeat,
+            sampling=sampling,
+            as_scored=args.coco,
         )
         return itertools.chain([next(described)], described)
 
@@ -102,6 +114,7 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.console import progress, say, warn
     from osic_jax.data.images import find_images
     from osic_jax.inference import outputs
+    from osic_jax.text.captions import cut_warning
 
     _check(args)
     paths = [str(path) for path in find_images(args.images)]
@@ -110,13 +123,14 @@ def run(args: argparse.Namespace) -> int:
     if args.sidecar:
         sidecars = outputs.missing_sidecars(paths)
         if done := len(set(paths)) - len(sidecars):
-            say(f"{done:,} of the {len(set(paths)):,} pictures have a text file already, which is kept.")
+            say(f"{done:,} of the {len(set(paths)):,} pictures are skipped: they have a caption, or are masks.")
         if not (paths := list(sidecars)):
             return 0
     described = _start(args, paths)
     ids = _coco_ids(paths) if args.coco else paths
     as_lines = not (args.json or args.coco)
     failed = False
+    cuts: list[bool] = []
     entries: list[dict[str, Any]] = []
     if args.csv:  # As bytes, so that neither the locale nor Windows' line ends change it.
         sys.stdout.buffer.write(outputs.CSV_HEADER)
@@ -133,13 +147,16 @@ def run(args: argparse.Namespace) -> int:
             elif args.coco:
                 entries += [{"image_id": name, "caption": caption} for caption in found.captions]
             elif args.csv:
-                for caption, confidence in zip(found.captions, found.confidences, strict=True):
-                    sys.stdout.buffer.write(outputs.csv_row(path, caption, confidence))
+                for row in zip(found.captions, found.confidences, found.cuts, strict=True):
+                    sys.stdout.buffer.write(outputs.csv_row(path, *row))
             else:
                 for caption, log_prob in zip(found.captions, found.log_probs, strict=True):
                     print(*map(printable, [path, caption, *([f"{log_prob:.3f}"] if args.n_best else [])]), sep="\t")
+            cuts += found.cuts
             advance()
     if not as_lines:
         json.dump(entries, sys.stdout, indent=1)
         print()
+    if any(cuts):
+        warn(f"{cut_warning(sum(cuts), len(cuts))} --max-words raises the limit.")
     return int(failed)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from osic_jax.cli.options import add_decoding, add_model, opened
 from osic_jax.errors import OsicError
-from osic_jax.files import expand_home
+from osic_jax.files import check_destination, expand_home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.runs.average import average
-    from osic_jax.runs.export import check_destination, write_export
-    from osic_jax.runs.recovery import with_recovered_record
+    from osic_jax.runs.export import write_export
+    from osic_jax.runs.origins import with_recovered_record
     from osic_jax.runs.trained import has_language_model
     from osic_jax.workflows.model_card import model_card
     from osic_jax.workflows.onnx import onnx_writer
@@ -45,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
     model = average(models) if args.average else models[0]
     dtype = "float16" if args.float16 else "float32"
     card = model_card(model, out, args.format, dtype)
-    write(out, model.recipe, model.params, model.step, dtype)
-    card.save(out / "README.md")
+    write(out, model.recipe, model.params, model.step, dtype, str(card))
     print(out)
     return 0

@@ -21,7 +21,7 @@ _MOST_HIDDEN = 0.25  # Of an outline.
 
 
 def to_rgb(picture: Image.Image) -> tuple[Image.Image, str]:
-    """Also gives a remark, if it did more than convert."""
+    """Returns the picture in RGB, and a remark if that took more than a conversion."""
     if picture.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a 16-bit picture white.
         values = np.asarray(picture)
@@ -39,7 +39,7 @@ def to_rgb(picture: Image.Image) -> tuple[Image.Image, str]:
 
 
 def _ground_for(drawing: Image.Image) -> int:
-    """White, unless that would hide much of the drawing's outline; then black, or else grey."""
+    """Returns the first of white, black and grey that doesn't hide much of the drawing's outline."""
     if drawing.getchannel("A").getextrema() == (255, 255):
         return 255
     small = drawing.resize((64, 64), Image.Resampling.BOX)
@@ -55,7 +55,7 @@ def _ground_for(drawing: Image.Image) -> int:
 
 
 def _white(values: "Real[np.ndarray, '...']") -> float:
-    """The top of the smallest usual range that holds the values."""
+    """Returns the top of the smallest usual range that holds the values."""
     top = float(values.max())
     if values.dtype.kind in "bf" and top <= 1:
         return 1
@@ -76,7 +76,7 @@ def is_deep_colour(unloaded: Image.Image) -> bool:
 
 
 def brightened(high_bytes: Image.Image, unloaded: Any) -> Image.Image | None:
-    """A 16-bit colour picture at the depth that it uses, or None if that is all 16. `unloaded` is the same file."""
+    """Scales a 16-bit colour picture to the depth that it uses, or returns None. `unloaded` is the same file."""
     if np.asarray(high_bytes)[..., :3].max() > _WHITES[-1] >> 8:
         return None
     values = np.asarray(high_bytes)[..., :3].astype(np.uint16) << 8

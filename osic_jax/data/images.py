@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
+from osic_jax.console import warn
 from osic_jax.data.colours import BRIGHTENED, brightened, is_deep_colour, to_bytes, to_rgb
 from osic_jax.data.jpeg import check_jpeg
 from osic_jax.data.records import MOST_IMAGE_BYTES, ImageBytes, ImageFile, ImageSource, check_size
@@ -25,15 +26,19 @@ if TYPE_CHECKING:  # An ONNX export takes this module along, and has no jaxtypin
     from jaxtyping import UInt8
 
 # Raise it whenever `load_image` gives other pixels for the same file, or refuses it. Caches are keyed on it.
-PREPROCESSING_VERSION = 2
+PREPROCESSING_VERSION = 3
 
 MAX_PIXELS = 89_000_000  # Just under the size at which Pillow suspects a decompression bomb.
 MAX_JPEG_PIXELS = 250_000_000  # A JPEG is decoded at as little as 1/64 of this, and phones write 200 million.
 _LARGE_PIXELS = 16_000_000
 _MOST_PIXELS_A_BYTE = 1024  # A JPEG spends at least one bit on each block of 64.
+_MOST_FRAMES = 1000  # Of an animation, that are looked at. Together they have at most MAX_PIXELS too.
+_CLEAR_ENOUGH = 0.9  # Of the greatest contrast in an animation.
+MORE_PAGES = "have several pages, of which only the first is read"
 
 # Not all that Pillow knows: for some formats it would run another program on the file.
 _FORMATS = ("PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "AVIF", "JPEG2000")
+_ANIMATIONS = ("PNG", "WEBP", "AVIF")  # And GIF.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -64,52 +69,66 @@ Picture = ImageSource | str | os.PathLike | bytes | BinaryIO | Image.Image | np.
 
 
 def load_image(image: Picture, size: int, resize_filter: str = "bicubic") -> "UInt8[np.ndarray, 'size size 3']":
-    """The whole picture in RGB, upright, squashed to a square with Pillow's filter of that name.
+    """Returns the whole picture in RGB, upright, squashed to a square with Pillow's filter of that name.
 
     A name such as "lanczos via 2048" first scales the picture until its longer side is that long.
     """
-    return load_at_sizes(image, [(size, resize_filter)])[0]
+    return _load(image, [(size, resize_filter)])[0][0]
 
 
-def load_at_sizes(image: Picture, sizes: Sequence[tuple[int, str]]) -> "list[UInt8[np.ndarray, 'S S 3']]":
-    """As `load_image` for each size and filter. The picture is read once, since a stream can't be read again."""
+def load_to_caption(image: Picture, sizes: Sequence[tuple[int, str]]) -> "list[UInt8[np.ndarray, 'S S 3']]":
+    """As `load_image` for each size and filter, with a warning if the file has pages that go unseen."""
+    pixels, remark = _load(image, sizes)
+    if remark == MORE_PAGES:
+        warn(f"Only the first of the pages in {_named(image)[1]} is captioned.")
+    return pixels
+
+
+def _load(image: Picture, sizes: Sequence[tuple[int, str]]) -> "tuple[list[UInt8[np.ndarray, 'S S 3']], str]":
+    """Returns the pixels at each size, and a remark. The picture is read once, since a stream can't be read again."""
     source, name = _named(image)
     lock = _LOCKS[id(source) % len(_LOCKS)]
     try:
         if isinstance(source, Image.Image):
             with lock:
                 file = getattr(source, "fp", None)  # Until it is loaded.
-                picture = _visible(source, _rest_of(file) if file and source.format in ("JPEG", "MPO") else None)[0]
-                return [_squashed(picture, *each) for each in sizes]
+                data = _rest_of(file) if file and source.format in ("JPEG", "MPO") else None
+                picture, remark = _visible(source, data)
+                return [_squashed(picture, *each) for each in sizes], remark
         if hasattr(source, "__array__"):
-            picture = _visible(_from_array(np.asarray(source)))[0]
-            return [_squashed(picture, *each) for each in sizes]
+            picture, remark = _visible(_from_array(np.asarray(source)))
+            return [_squashed(picture, *each) for each in sizes], remark
         if hasattr(source, "stamp"):
             data = source.read()
         else:
             with lock:
                 data = _rest_of(source)
         decoded = {each: _decoded(data, *each) for each in set(sizes)}
-        return [decoded[each] for each in sizes]
+        return [decoded[each][0] for each in sizes], decoded[sizes[0]][1]
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
         raise UnreadableImage(name, describe_failure(error)) from error
 
 
 def try_decoding(data: bytes) -> str:
-    """Raises where `load_image` would, for less work. Gives the remark of `colours` on the picture, if there is one."""
+    """Raises where `load_image` would, for less work. Returns a remark for `check-data`, or ""."""
     picture = open_encoded(data)
     return decode_in_turn(picture, _draft(picture, 1), lambda: _visible(picture, data)[1])
 
 
-def _decoded(data: bytes, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
+def _decoded(data: bytes, size: int, resize_filter: str) -> "tuple[UInt8[np.ndarray, 'size size 3'], str]":
     picture = open_encoded(data)
+
+    def decode() -> tuple[np.ndarray, str]:
+        visible, remark = _visible(picture, data)
+        return _squashed(visible, size, resize_filter), remark
+
     # Twice the target leaves the filter enough to hide a JPEG's cruder scaling.
     pixels = _draft(picture, 2 * size, _steps(resize_filter)[1])
-    return decode_in_turn(picture, pixels, lambda: _squashed(_visible(picture, data)[0], size, resize_filter))
+    return decode_in_turn(picture, pixels, decode)
 
 
 def decode_in_turn(picture: Image.Image, pixels: int, decode: Callable[[], Result]) -> Result:
-    """Gives `decode()`, and closes the picture. Large ones all go to one thread, so that memory is that of one.
+    """Returns `decode()`, and closes the picture. Large ones all go to one thread, so that memory is that of one.
 
     A lock would not do: glibc keeps what a thread frees for that thread.
     """
@@ -122,7 +141,7 @@ def decode_in_turn(picture: Image.Image, pixels: int, decode: Callable[[], Resul
 
 
 def _draft(picture: Image.Image, least_side: int, least_longer_side: int = 0) -> int:
-    """Has a JPEG decoded at a reduced size. Gives the number of pixels that decoding will hold."""
+    """Sets a JPEG to decode at a reduced size. Returns the number of pixels that decoding will hold."""
     full_size = picture.size
     width, height = (max(least_side, least_longer_side * side // max(full_size)) for side in full_size)
     picture.draft(None, (width, height))
@@ -130,12 +149,14 @@ def _draft(picture: Image.Image, least_side: int, least_longer_side: int = 0) ->
 
 
 def pixels_held(data: bytes, size: int = 512) -> int:
-    """How many pixels it takes to load this file at `size` or less, via four times that. Reads only its header."""
+    """Returns how many pixels loading this file at `size` or less would hold. It reads only the header."""
     return _draft(open_encoded(data), 2 * size, 4 * size)
 
 
 def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Image, str]:
-    """Upright and in RGB, with a remark or none. `data` is the file of a picture that is not loaded yet."""
+    """Returns the picture upright and in RGB, and a remark or "". `data` is its file, if it is not loaded yet."""
+    has_more_pages = picture.format == "TIFF" and getattr(picture, "is_animated", False) and picture.tell() == 0
+    picture = clearest_frame(picture)
     is_deep = is_deep_colour(picture)
     picture.load()
     turn = _turn_upright(picture)
@@ -145,7 +166,31 @@ def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Ima
     picture, remark = to_rgb(brighter or picture)
     if turn is not None:
         picture = picture.transpose(turn)
+    if has_more_pages:
+        return picture, MORE_PAGES
     return picture, BRIGHTENED if brighter else remark
+
+
+def clearest_frame(picture: Image.Image) -> Image.Image:
+    """Returns an early frame with nearly full contrast, since an animation may fade in. Else the picture itself."""
+    # Asking a GIF whether it is animated would raise if its second frame is damaged.
+    is_animated = picture.format == "GIF" or (picture.format in _ANIMATIONS and getattr(picture, "is_animated", False))
+    if not is_animated or picture.tell():
+        return picture
+    clearest, best = picture.copy(), _contrast(picture)
+    pixels = 0
+    with contextlib.suppress(Exception):  # The frames end, or a later one is damaged.
+        while picture.tell() < _MOST_FRAMES and (pixels := pixels + math.prod(picture.size)) < MAX_PIXELS:
+            picture.seek(picture.tell() + 1)
+            if (contrast := _contrast(picture)) * _CLEAR_ENOUGH > best:
+                clearest, best = picture.copy(), contrast
+    picture.seek(0)  # It may be the caller's.
+    return clearest
+
+
+def _contrast(frame: Image.Image) -> float:
+    small = to_rgb(frame.resize((64, 64), Image.Resampling.NEAREST))[0]
+    return float(np.asarray(small).std(axis=(0, 1)).mean())
 
 
 def _squashed(picture: Image.Image, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
@@ -159,7 +204,7 @@ def _squashed(picture: Image.Image, size: int, resize_filter: str) -> "UInt8[np.
 
 
 def _steps(resize_filter: str) -> tuple[Image.Resampling, int]:
-    """The filter, and the longer side after a first resizing. That is 0 if there is none."""
+    """Returns the filter, and the longer side after a first resizing. That is 0 if there is none."""
     name, _, longer_side = resize_filter.partition(" via ")
     return Image.Resampling[name.upper()], int(longer_side or 0)
 
@@ -180,7 +225,7 @@ def _named(image: Any) -> tuple[Any, str]:
 
 
 def _rest_of(file: BinaryIO) -> bytes:
-    """From its start where it has one, as Pillow does, so a buffer that was just written to needs no rewinding."""
+    """Reads the file from its start if it can seek, as Pillow does, so a buffer needs no rewinding."""
     if isinstance(file, io.TextIOBase):
         raise ValueError('it was opened as text; open it with "rb"')
     if getattr(file, "seekable", bool)():
@@ -218,7 +263,7 @@ def open_encoded(data: bytes) -> Image.Image:
 
 
 def find_images(paths: Iterable[str | os.PathLike]) -> Iterator[Path]:
-    """Files as given, and the images anywhere under each folder, in sorted order."""
+    """Yields files as given, and the images anywhere under each folder, in sorted order."""
     for path in map(Path, paths):
         if not path.is_dir():
             yield path

@@ -1,28 +1,38 @@
 """A prefix and a ban on repeats: from the user's text to a search's guide, and from its rows back to text."""
 
 import bisect
+import functools
 import itertools
+import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+import tokenizers
+from jaxtyping import Float, Int, UInt8, UInt32
 
 from osic_jax.console import warn
 from osic_jax.decoding.beam import Guide
 from osic_jax.decoding.word_rules import Kind, Rules, WrittenText, write
 from osic_jax.errors import OsicError
-from osic_jax.inference.spelling import character_tables, token_bytes
 from osic_jax.runs.recipe import Recipe
-from osic_jax.text.scripts import WRITTEN_WORD, close_gaps
+from osic_jax.text.captions import as_caption, shown_caption
+from osic_jax.text.scripts import UNSPACED, WRITTEN_WORD, close_gaps
 from osic_jax.text.sentences import as_sentence
+from osic_jax.text.subwords import Subwords
+from osic_jax.text.tokens import Tokenizer, check_text
 
 _NEVER = 2**31 - 1
 _write = jax.jit(write)
+_CODE_POINTS = 0x32400  # No later one is a letter.
+_STOPS = '.,;:!?"…。、\uff0c\uff1b\uff1a\uff01\uff1f\u0964\u060c\u061f'
+# A byte-level vocabulary writes a byte that has no glyph as a character from U+0100 on.
+_GLYPHS = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(b): b for b in _GLYPHS} | {chr(256 + i): b for i, b in enumerate(sorted({*range(256)} - {*_GLYPHS}))}
 
 
 class Word(NamedTuple):
@@ -35,18 +45,78 @@ class Prefix(NamedTuple):
     tokens: Sequence[int] = ()
 
 
+class Caption(NamedTuple):
+    text: str
+    words: list[Word]
+    cut: bool  # It reached the limit before it ended.
+    log_prob: float  # Of all that the model wrote, as is the next.
+    confidence: float  # The geometric mean of the probabilities of the words that the model chose, and of its ending.
+
+
+def token_bytes(tokenizer: Tokenizer) -> list[bytes]:
+    """Returns what each token adds to a caption, in UTF-8, with the space that parts it from its neighbour."""
+    if isinstance(tokenizer, Subwords):
+        stored = json.dumps(tokenizer.to_json()["subwords"])
+        spelt = [b""] * tokenizer.first_id + _piece_bytes(stored, len(tokenizer) - tokenizer.first_id)
+    else:
+        spelt = [f" {word}".encode(errors="replace") for word, _ in tokenizer.spell(range(len(tokenizer)))]
+    spelt[tokenizer.special.end] = b""
+    return spelt
+
+
+def _piece_bytes(stored: str, count: int) -> list[bytes]:
+    inner = tokenizers.Tokenizer.from_str(stored)
+    pieces = [inner.id_to_token(i) or "" for i in range(count)]
+    # Tokenizers mark a word's edge in many ways, so each piece is decoded between two others, which join if any do.
+    plain = [i for i, piece in enumerate(pieces) if piece.isascii() and piece.isalnum()] or range(count)
+    other = min(plain, key=lambda i: len(inner.decode([i, i])) - 2 * len(inner.decode([i])))
+    edge = inner.decode([other])
+    gap = inner.decode([other, other]).removeprefix(edge)
+    spelt = []
+    for i, piece in enumerate(pieces):
+        text = inner.decode([other, i, other]).removeprefix(edge).removesuffix(gap)
+        if "\ufffd" not in text or "\ufffd" in piece:
+            spelt.append(text.encode())
+        elif re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            spelt.append(bytes.fromhex(piece[3:5]))
+        else:
+            spelt.append(bytes(_BYTES[character] for character in piece))
+    return spelt
+
+
+def _kind(character: str) -> Kind:
+    category = unicodedata.category(character)
+    if category[0] in "LMN":
+        return Kind.LETTER
+    if character.isspace():
+        return Kind.SPACE
+    return Kind.STOP if character in _STOPS or category in ("Pe", "Pf") else Kind.SIGN
+
+
+@functools.cache
+def character_tables(by_character: bool) -> tuple[UInt8[np.ndarray, "C"], UInt32[np.ndarray, "C"]]:
+    """Returns each code point's `Kind`, and its code point without case."""
+    characters = "".join(map(chr, range(_CODE_POINTS)))
+    kinds = np.fromiter(map(_kind, characters), np.uint8)
+    for run in re.finditer(f"[{UNSPACED}]+", characters) if by_character else ():
+        kinds[run.start() : run.end()] = Kind.ALONE
+    folded = (ord(c.casefold() if len(c.casefold()) == 1 else c.lower()[0]) for c in characters)
+    return kinds, np.fromiter(folded, np.uint32)
+
+
 def _padded(texts: Sequence[bytes], width: int) -> UInt8[np.ndarray, "rows width"]:
     joined = b"".join(text.replace(b"\0", b"").ljust(width, b"\0") for text in texts)
     return np.frombuffer(joined, np.uint8).reshape(-1, width)
 
 
 def _as_shown(words: Sequence[Word], shown: Sequence[str]) -> list[Word]:
-    """A caption as it is shown has a capital, a stop, and its brackets, commas and "'s" joined to their words."""
+    """Gives the `shown` words their probabilities. They have brackets, commas and "'s" joined to them."""
     ends = list(itertools.accumulate(map(len, shown)))
     probabilities = [1.0] * len(shown)
     at = 0
-    for word, probability in words if shown else ():
-        probabilities[min(bisect.bisect(ends, at), len(shown) - 1)] *= probability
+    for word, probability in words:
+        if (index := bisect.bisect(ends, at)) < len(shown):  # The rest followed a cut caption's last sentence.
+            probabilities[index] *= probability
         at += len("".join(word.split()))
     return list(map(Word, shown, probabilities))
 
@@ -56,7 +126,7 @@ class Guidance:
         self._recipe = recipe
         self._tokenizer = recipe.tokenizer
         self._max_words = recipe.config.data.max_words
-        self._plain = replace(recipe, config=recipe.config.updated({"decode.sentences": False}))
+        self._sentences = recipe.config.decode.sentences
         self._spelt: list[bytes] = []
         self._rules: Rules | None = None
         self._room = 0
@@ -65,9 +135,8 @@ class Guidance:
         return WRITTEN_WORD[self._tokenizer.by_character].findall(text)
 
     def prefix(self, text: str) -> Prefix:
+        check_text(text, "The prefix")
         text = text.strip()
-        if re.search("[\0\ud800-\udfff]", text):
-            raise OsicError(f"The prefix {text!r:.80} holds bytes that are not text. Check the terminal's encoding.")
         words = self._words(text)
         tokens = self._tokenizer.encode(text)
         for count, most, unit in (
@@ -82,7 +151,7 @@ class Guidance:
         return Prefix(text, tokens)
 
     def guide(self, prefix: Prefix, no_repeat: int) -> Guide | None:
-        """None if there is nothing to hold the search to. The first call makes the tables, and needs a lock."""
+        """Returns None without a prefix or a rule. The first guide makes the tables, so hold a lock."""
         if no_repeat < 0:
             raise OsicError(f"The number of words that may not repeat must be 1 or more, or 0, not {no_repeat}.")
         if not (prefix.text or no_repeat):
@@ -106,32 +175,42 @@ class Guidance:
         written = written._replace(whole=np.asarray(written.kind) != Kind.SPACE)
         return Guide(tokens, np.int32(len(prefix.tokens)), written, rules)  # type: ignore[arg-type]
 
-    def read(self, prefix: Prefix, row: Int[np.ndarray, "L"], gains: Float[np.ndarray, "L"]) -> tuple[str, list[Word]]:
-        """A row's caption and its words. Those of the prefix are the user's, so they are certain."""
+    def read(
+        self, prefix: Prefix, row: Int[np.ndarray, "L"], log_probs: Float[np.ndarray, "L"], as_scored: bool = False
+    ) -> Caption:
+        """Returns a search's row as a caption. With `as_scored`, a cut one is left as `eval` scores it."""
         special = self._tokenizer.special
-        prefix_length = len(prefix.tokens)
-        rest = row[prefix_length:].tolist()
+        given = self._words(prefix.text)
+        rest, log_probs = row[len(prefix.tokens) :].tolist(), log_probs[len(prefix.tokens) :]
+        room = self._max_words - len(given)
+        text, cut = shown_caption(rest, self._tokenizer, room, self._sentences and not prefix.text)
+        if as_scored:
+            text = as_caption(rest, self._tokenizer, room, self._sentences and not prefix.text)
+        if prefix.text:
+            text = self._continued(prefix, text, rest[:1], finished=as_scored or not cut)
+
         said = list(itertools.takewhile(lambda token: token not in (special.pad, special.end), rest))
-        words = [Word(word, 1.0) for word in self._words(prefix.text)]
+        spelt = self._tokenizer.spell(said)
+        words = [Word(word, 1.0) for word in given]
         used = 0
-        for word, size in self._tokenizer.spell(said)[: self._max_words - len(words)]:
-            words.append(Word(word, min(math.exp(gains[prefix_length + used :][:size].sum()), 1.0)))
+        for word, size in spelt[:room]:
+            words.append(Word(word, min(math.exp(log_probs[used : used + size].sum()), 1.0)))
             used += size
-        caption = self._continued(prefix, said[:used]) if prefix.text else self._recipe.caption(said)
-        return caption, _as_shown(words, self._words(caption))
+        shown = self._words(text)
+        log_prob = float(log_probs.sum())
+        # A cut caption's dropped words count too, since they are in its log-probability.
+        count = len(spelt) if cut else max(len(shown) - len(given), 0)
+        confidence = min(math.exp(log_prob / (count + 1)), 1.0)
+        return Caption(text, _as_shown(words, shown), cut, log_prob, confidence)
 
-    def confidence(self, prefix: Prefix, words: Sequence[Word], log_prob: float) -> float:
-        """The geometric mean of the probabilities of the words that the model chose, and of its ending there."""
-        chosen = max(len(words) - len(self._words(prefix.text)), 0)
-        return min(math.exp(log_prob / (chosen + 1)), 1.0)
-
-    def _continued(self, prefix: Prefix, tokens: Sequence[int]) -> str:
-        before, after = (b"".join(self._spelt[token] for token in some) for some in (prefix.tokens[-1:], tokens[:1]))
+    def _continued(self, prefix: Prefix, text: str, first: Sequence[int], finished: bool) -> str:
+        """Joins the prefix and the `text` that the model added. `first` holds that text's first token, if any."""
+        before, after = (b"".join(self._spelt[token] for token in some) for some in (prefix.tokens[-1:], first))
         gap = " " if before[-1:].isspace() or after[:1].isspace() else ""
-        rest = (gap + self._plain.caption(tokens)).rstrip()
+        rest = (gap + text).rstrip()
         last = prefix.text.split()[-1]
         if self._tokenizer.by_character:
             rest = close_gaps(last + rest[:2])[len(last) :] + rest[2:]
-        if self._recipe.config.decode.sentences:
-            rest = as_sentence(f"_{last}{rest}")[1 + len(last) :]  # The capital is the user's to give.
+        if self._sentences:
+            rest = as_sentence(f"_{last}{rest}", finished=finished)[1 + len(last) :]  # The capital is the user's.
         return prefix.text + rest

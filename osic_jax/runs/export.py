@@ -20,7 +20,7 @@ from osic_jax.backbones.hub import is_hub_id
 from osic_jax.backbones.locate import PretrainedFiles
 from osic_jax.console import say
 from osic_jax.errors import OsicError
-from osic_jax.files import building_folder
+from osic_jax.files import building_folder, write_text
 from osic_jax.model.paths import BACKBONE, as_backbone
 from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
@@ -36,7 +36,7 @@ def is_export(folder: Path) -> bool:
 
 
 def _sha256(*paths: Path) -> str:
-    """Of the files' bytes, one after another."""
+    """Returns the digest of the files' bytes, one after another."""
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
@@ -59,7 +59,7 @@ def _source(name: str, files: PretrainedFiles) -> Source:
 
 
 def _backbone_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tuple[Source | None, set[str]]:
-    """Where the hub has exactly this backbone, if it does, and the weights that are then left out."""
+    """Returns where the hub has exactly this backbone, if it does, and the weights that need no copy."""
     name = recipe.config.model.backbone.name
     if BACKBONE.select(recipe.trainable(recipe.blueprint())) or not (files := _hub_files(name)):
         return None, set()
@@ -73,17 +73,12 @@ def _backbone_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tu
 
 
 def _language_model_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tuple[Source | None, set[str]]:
-    """The same for the language model, of which some weights may have trained."""
+    """As `_backbone_on_the_hub`, for the language model. Some of its weights may have trained."""
     name = recipe.config.model.decoder.name
     if not recipe.language_model or not (files := _hub_files(name)):
         return None, set()
     theirs = recipe.language_model_weights(name, files.weights)
     return _source(name, files), {path for path, x in theirs.items() if np.array_equal(params[path], x)}
-
-
-def check_destination(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise OsicError(f"{out} exists already. Remove it, or choose another --out.")
 
 
 def stored_as(dtype: str, recipe: Recipe, params: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -95,7 +90,9 @@ def stored_as(dtype: str, recipe: Recipe, params: Mapping[str, np.ndarray]) -> d
     return tensors
 
 
-def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
+def write_export(
+    out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str, card: str = ""
+) -> None:
     backbone, in_backbone = _backbone_on_the_hub(recipe, params)
     language_model, in_language_model = _language_model_on_the_hub(recipe, params)
     sources = {"backbone": backbone} | ({"language_model": language_model} if language_model else {})
@@ -106,6 +103,8 @@ def write_export(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], st
         write_tensors(partial / "model.safetensors", tensors)
         digest = _sha256(partial / "model.safetensors")
         write_document(partial / "export.json", {"step": step, "dtype": dtype, "sha256": digest, **sources})
+        if card:
+            write_text(partial / "README.md", card)
 
 
 def _checked_files(source: Source, name: str) -> PretrainedFiles:
@@ -123,7 +122,7 @@ def _checked_files(source: Source, name: str) -> PretrainedFiles:
 
 
 def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> tuple[int, dict[str, Any]]:
-    """The step and the weights. `backbone` is a folder that has a backbone which would otherwise come from the hub."""
+    """Returns the step and the weights. `backbone` is a folder to read in place of the hub."""
     about = read_document(folder / "export.json")
     file = folder / "model.safetensors"
     if not file.is_file() or _sha256(file) != about.get("sha256"):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from osic_jax.text.orthography import Orthography
-from osic_jax.text.sentences import as_sentence
+from osic_jax.text.sentences import as_sentence, whole_sentences
 from osic_jax.text.tokens import Tokenizer
 from osic_jax.text.words import Vocabulary
 
@@ -22,9 +22,32 @@ def tokenizer_from_json(stored: dict[str, Any]) -> Tokenizer:
     return Subwords.from_json(stored)
 
 
-def as_caption(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int, sentences: bool) -> str:
-    said = [token for token in map(int, tokens) if token not in (tokenizer.special.pad, tokenizer.special.end)]
+def within_limit(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int) -> tuple[list[int], bool]:
+    """Returns the tokens of a row's first `max_words` words, and whether it reached a limit before it ended."""
+    row = list(map(int, tokens))
+    said = [token for token in row if token not in (tokenizer.special.pad, tokenizer.special.end)]
+    cut = tokenizer.special.end not in row
     if len(said) > max_words:
-        said = said[: sum(size for _, size in tokenizer.spell(said)[:max_words])]
-    text = " ".join(tokenizer.decode(said).split())
+        words = tokenizer.spell(said)
+        said = said[: sum(size for _, size in words[:max_words])]
+        cut |= len(words) > max_words
+    return said, cut
+
+
+def as_caption(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int, sentences: bool) -> str:
+    """Returns a row's text as benchmarks score it: all of its words up to the limit, whether it was cut or not."""
+    text = " ".join(tokenizer.decode(within_limit(tokens, tokenizer, max_words)[0]).split())
     return as_sentence(text, tokenizer.turkish) if sentences else text
+
+
+def shown_caption(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int, sentences: bool) -> tuple[str, bool]:
+    """Returns a row's text for a user, and whether it was cut. A cut one ends at a whole sentence if it has one."""
+    said, cut = within_limit(tokens, tokenizer, max_words)
+    text = " ".join(tokenizer.decode(said).split())
+    if cut and not isinstance(tokenizer, Vocabulary):  # A vocabulary of words has stops only in abbreviations.
+        text = whole_sentences(text)
+    return as_sentence(text, tokenizer.turkish, finished=not cut) if sentences else text, cut
+
+
+def cut_warning(cut: int, captions: int) -> str:
+    return f"{cut:,} of {captions:,} captions reached the length limit and {'was' if cut == 1 else 'were'} cut."

@@ -7,6 +7,9 @@ from osic_jax.text.scripts import UNSPACED
 _DETACHED = re.compile(r"(?<=\S) [.,](?!\S)")
 _CLITIC = "'(?:s|re|ve|ll|d|m)|n't"
 _LOOSE = re.compile(rf"(?<=\S) (?=(?:[.,;:!?)]|{_CLITIC})(?!\S))|(?<=\() ")
+_SENTENCE_END = re.compile("[.!?…\u0964\u061f][\"')»”*]*(?!\\S)|[。\uff01\uff1f][」』”]*")
+# A full stop that ends no sentence: after an initial, an abbreviation, or the number of a list's item.
+_NO_END = re.compile(r"(?:(?<![\w'\u2019])(?:[^\W\d]|Mrs?|Ms|Dr|St|Mt|Jr|No|vs|approx)|(?:^|[^\w\s] )\d+)\.$")
 
 
 def reattach(text: str) -> str:
@@ -14,10 +17,25 @@ def reattach(text: str) -> str:
     return re.sub(r'" ([^"]+) "', r'"\1"', _LOOSE.sub("", text)) if _DETACHED.search(text) else text
 
 
-def as_sentence(text: str, turkish: bool = False) -> str:
-    """With a capital and a full stop."""
+def as_sentence(text: str, turkish: bool = False, finished: bool = True) -> str:
+    """Returns the text with a capital, and with a full stop if it is `finished`."""
     text = re.sub(rf" (?=(?:{_CLITIC})(?!\S))", "", text).strip().rstrip(",;: ")
     stop = "。" if re.search(f"(?=[\u3000-\U000323af])[{UNSPACED}]$", text) else "."
     ends = not text or re.search("[.!?…。\uff01\uff1f\u0964\u061f][\"')»”]*$|[\u0e01-\u0eff]$", text)  # Thai has none.
     capital = "İ" if turkish and text.startswith("i") else text[:1].upper()
-    return capital + text[1:] + ("" if ends else stop)
+    return capital + text[1:] + (stop if finished and not ends else "")
+
+
+def whole_sentences(text: str) -> str:
+    """Returns a cut text up to its last whole sentence, or up to where it began to loop. Without one, all of it."""
+    sentences: list[str] = []
+    start = 0
+    for end in _SENTENCE_END.finditer(text):
+        sentence = text[start : end.end()].strip()
+        if _NO_END.search(sentence) or not re.search(r"\w", sentence):
+            continue
+        if sentence in sentences:
+            break
+        sentences.append(sentence)
+        start = end.end()
+    return text[:start] or text

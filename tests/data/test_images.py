@@ -280,3 +280,36 @@ def test_large_pictures_are_all_decoded_by_one_thread(monkeypatch):
     assert len(threads) == 1
     with pytest.raises(OsicError, match="damaged"):
         load_image(data[:200], 8)
+
+
+def animation(gains, format):
+    """Frames of one picture in eight colours, each at that share of its brightness."""
+    frames = [Image.fromarray(np.uint8((NOISE > 127) * 240 * gain)) for gain in gains]
+    frames[0].save(file := io.BytesIO(), format, save_all=True, append_images=frames[1:], lossless=True)
+    return file.getvalue(), [np.asarray(frame) for frame in frames]
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
+@pytest.mark.parametrize(("gains", "shown"), [([0, 0.3, 0.6, 1, 0.95, 0], 3), ([0.95, 1, 0.5], 0)])
+def test_an_animation_is_shown_by_its_first_clear_frame(format, gains, shown):
+    data, frames = animation(gains, format)
+    opened = Image.open(io.BytesIO(data))
+    for source in (data, opened, opened):
+        np.testing.assert_array_equal(load_image(source, 16), frames[shown])
+    opened.seek(1)  # A frame that the caller chose.
+    np.testing.assert_array_equal(load_image(opened, 16), frames[1])
+
+
+def test_an_animation_that_is_damaged_later_is_shown_by_a_sound_frame():
+    data, frames = animation([0.5, 1], "GIF")
+    first_ends = len(animation([0.5], "GIF")[0])
+    for length in range(first_ends + 30, len(data) - 10, 7):
+        np.testing.assert_array_equal(load_image(data[:length], 16), frames[0])
+
+
+def test_a_tiffs_further_pages_are_mentioned(tmp_path, capsys):
+    for name, gains in (("one.tif", [1]), ("two.tif", [0.5, 1])):
+        data, pages = animation(gains, "TIFF")
+        (tmp_path / name).write_bytes(data)
+        np.testing.assert_array_equal(images.load_to_caption(tmp_path / name, [(16, "bicubic")])[0], pages[0])
+        assert (name in capsys.readouterr().err) == ("several pages" in try_decoding(data)) == (name == "two.tif")

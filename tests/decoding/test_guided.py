@@ -19,9 +19,8 @@ from osic_jax.decoding.beam import guided_beam_search
 from osic_jax.decoding.nucleus import guided_sample
 from osic_jax.decoding.policy import BANNED
 from osic_jax.errors import OsicError
-from osic_jax.inference.guidance import Guidance
+from osic_jax.inference.guidance import Guidance, token_bytes
 from osic_jax.inference.search import SearchOptions, make_guided_search
-from osic_jax.inference.spelling import token_bytes
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, SPECIAL_WORDS, START, UNKNOWN
@@ -161,10 +160,41 @@ def test_a_caption_starts_as_the_user_wrote(tokenizer, prefix, rest, sentences, 
     guidance = Guidance(recipe_of(tokenizer, 6, sentences=sentences))
     guidance.guide(start := guidance.prefix(prefix), 0)
     row = np.array([*tokenizer.encode(prefix.strip() + " " * (tokenizer is WORDS) + rest), END])
-    caption, found = guidance.read(start, row, np.log(np.where(np.arange(len(row)) < len(start.tokens), 1, 0.5)))
+    caption, found, *_ = guidance.read(start, row, np.log(np.where(np.arange(len(row)) < len(start.tokens), 1, 0.5)))
     assert caption == words.replace("|", "" if tokenizer is CHINESE else " ")
     assert [word for word, _ in found] == words.split("|") and found[0].probability == 1
     assert np.prod([p for _, p in found]) == pytest.approx(0.5 ** (len(row) - 1 - len(start.tokens)))
+
+
+@pytest.mark.parametrize(
+    ("prefix", "written", "shown", "cut"),
+    [
+        ("", "A dog runs. It jumps over the$", "A dog runs. It jumps over the.", False),
+        ("", "A dog runs. It jumps over the", "A dog runs.", True),
+        ("", "A dog runs! It is wet. It jumps over the gate.$", "A dog runs! It is wet.", True),
+        ("", "A sign sitting on the", "A sign sitting on the", True),
+        ("", 'It says "Stop." Mr. J. Doe of St.', 'It says "Stop."', True),
+        ("", "It is the dog's. Items: 1. A 2.5", "It is the dog's.", True),
+        ("", "It is bus 42. It", "It is bus 42.", True),
+        ("", "A dog. It runs. It runs. It sits.", "A dog. It runs.", True),
+        ("", "一只狗。它在", "一只狗。", True),
+        ("My style.", " A dog on the", "My style. A dog on the", True),
+        ("A dog", " runs. It", "A dog runs.", True),
+    ],
+)
+def test_a_cut_caption_ends_at_its_last_whole_sentence(prefix, written, shown, cut):
+    """In `written`, "$" is the end token."""
+    guidance = Guidance(recipe := recipe_of(SUBWORDS.grown(["a" * 99], 999, 8), 8, sentences=True))
+    guidance.guide(start := guidance.prefix(prefix), 0)
+    row = np.array([*SUBWORDS.encode(prefix + written.removesuffix("$")), *[END] * written.endswith("$")])
+    caption = guidance.read(start, row, np.full(len(row), np.log(0.5)))
+    assert (caption.text, caption.cut) == (shown, cut)
+    assert [word for word, _ in caption.words] == shown.split()
+    if cut and shown.isascii():
+        chosen = len(SUBWORDS.encode(shown)) - len(start.tokens)
+        assert np.sum(np.log2([p for _, p in caption.words])) == pytest.approx(-chosen)
+    scored = guidance.read(start, row, np.zeros(len(row)), as_scored=True).text
+    assert scored == recipe.caption(row) and scored.startswith(" ".join((prefix + written.strip("$")).split()[:8]))
 
 
 def test_a_prefix_that_cannot_be_kept_is_refused_and_an_unknown_word_is_named(capsys):

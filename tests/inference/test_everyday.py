@@ -7,13 +7,17 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from osic_jax import Captioner
 from osic_jax.cli import main
+from osic_jax.data.records import ImageFile, Record
 from osic_jax.inference.outputs import csv_row
 from osic_jax.runs.trained import open_model
+from osic_jax.text.tokens import END
+from osic_jax.workflows.evaluate import caption_records
 
 
 @pytest.fixture
@@ -65,11 +69,37 @@ def test_csv_holds_no_formula_and_is_read_back(caption, captioner, pictures, cap
     status, out = caption("--csv", "--prefix", "=über", *names)
     assert status == 0 and out.startswith(codecs.BOM_UTF8) and out.count(b"\r\n") == 5
     header, *rows = csv.reader(io.StringIO(out.decode("utf-8-sig")))
-    assert header == ["image", "caption", "confidence"] and not any(cell[0] in "=+-@" for row in rows for cell in row)
+    assert header == ["image", "caption", "confidence", "cut"]
+    assert not any(cell[0] in "=+-@" for row in rows for cell in row)
     Path("captions.csv").write_bytes(out)
     expected = {name: [text] for name, text in zip(names, captioner(names, prefix="=über"), strict=True)}
     assert read_back("captions.csv", capsysbinary) == expected
-    assert csv_row("\t=a\x1b.png", "-1\r=2", 0.12345) == b'"./\\t=a\\x1b.png","\'-1\\r=2",0.123\r\n'
+    assert csv_row("\t=a\x1b.png", "-1\r=2", 0.12345) == b'"./\\t=a\\x1b.png","\'-1\\r=2",0.123,"false"\r\n'
+
+
+def test_cut_captions_are_marked_counted_and_get_no_full_stop(exports, pictures, monkeypatch, capsys):
+    model = open_model(exports["a"], overrides={"decode.sentences": True, "decode.beam_size": 8, "data.max_words": 2})
+    monkeypatch.setattr(Captioner, "load", lambda *args, **kwargs: captioner)
+    captioner = Captioner(model.recipe, model.params)
+
+    def printed(*flags):
+        assert main(["caption", *flags, *map(str, pictures)]) == 0
+        return capsys.readouterr()
+
+    out, err = printed("--json", "--n-best=8")
+    ranked = [each for entry in json.loads(out) for each in entry["n_best"]]
+    cuts = [each["cut"] for each in ranked]
+    assert 0 < sum(cuts) < 32 and f"{sum(cuts)} of 32 captions reached the length limit" in err
+    assert cuts == [len(each["caption"].split()) == 2 for each in ranked]
+    assert cuts == [not each["caption"].endswith(".") for each in ranked]
+    assert cuts[::8] == [entry["cut"] for entry in json.loads(out)] == [d.cut for d in captioner.describe(pictures)]
+    assert cuts == [row["cut"] == "true" for row in csv.DictReader(io.StringIO(printed("--csv", "--n-best=8").out))]
+
+    model.params["decoder.word_bias"] = model.params["decoder.word_bias"] - 99 * (np.arange(10) == END)
+    captioner = Captioner(model.recipe, model.params)
+    scored = caption_records(model, [Record(0, ImageFile(str(picture)), ()) for picture in pictures])
+    assert [entry["caption"] for entry in json.loads(printed("--coco").out)] == scored
+    assert [f"{text}." for text in captioner(pictures)] == scored
 
 
 def test_confidence_is_the_geometric_mean_of_what_the_model_chose(caption, pictures):

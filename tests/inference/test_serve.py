@@ -30,7 +30,9 @@ class Watched:
 def test_the_service(captioner, pictures, monkeypatch):
     monkeypatch.setattr(serve, "BATCHES_WAITING", 1)
     watched, bodies, expected = Watched(captioner), [p.read_bytes() for p in pictures], captioner.describe(pictures)
-    answers = {body: (found.captions[0], found.log_prob) for body, found in zip(bodies, expected, strict=True)}
+    answers = {
+        body: (found.captions[0], found.log_prob, found.cut) for body, found in zip(bodies, expected, strict=True)
+    }
 
     async def drive():
         async with TestClient(TestServer(serve.make_app(watched, 4, 10_000), host="127.0.0.1")) as client:
@@ -39,7 +41,7 @@ def test_the_service(captioner, pictures, monkeypatch):
                 response = await client.post("/caption", data=body)
                 if response.status == 200:
                     found = await response.json()
-                    assert (found["caption"], pytest.approx(found["log_prob"], abs=1e-4)) == answers[body]
+                    assert (found["caption"], pytest.approx(found["log_prob"], abs=1e-4), found["cut"]) == answers[body]
                 return response.status
 
             assert watched.batches == [1, 2, 4]  # Warm before the first request.

@@ -26,3 +26,19 @@ def test_the_longest_names(tmp_path, capsys):
     assert caption_folder(tmp_path) == [False, False, True, True]
     assert "too long" in capsys.readouterr().err
     assert sorted(captions(tmp_path)) == ["b" * stem + ".jpg", "c.jpg"]
+
+
+def test_blank_files_are_filled_and_masks_get_none(tmp_path):
+    blank = {"a.txt": "", "b.jpg.txt": "\ufeff \r\n", "c.caption": "", "twin.txt": ""}
+    pictures = ["a.jpg", "b.jpg", "c.jpg", "d.jpg", "twin.jpg", "twin.png"]
+    write(tmp_path, blank | {"d.txt": "", "d.caption": "My own"}, [*pictures, "a-masklabel.png"])
+    assert caption_folder(tmp_path) == [True] * 5 and caption_folder(tmp_path) == []
+    assert captions(tmp_path) == {name: ["a model wrote this"] for name in pictures} | {"d.jpg": ["My own"]}
+    assert not (tmp_path / "a-masklabel.txt").exists() and not (tmp_path / "b.txt").exists()
+
+
+def test_a_file_that_was_filled_meanwhile_is_kept(tmp_path):
+    write(tmp_path, {"a.txt": ""}, ["a.jpg"])
+    (file,) = missing_sidecars([str(tmp_path / "a.jpg")]).values()
+    file.write_text("My own")
+    assert write_sidecar(file, ["a model wrote this"]) and file.read_text() == "My own"

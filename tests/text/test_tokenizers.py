@@ -13,7 +13,7 @@ from osic_jax.data.text import tokenize
 from osic_jax.devices import Layout
 from osic_jax.metrics.units import split_into_units
 from osic_jax.text.captions import as_caption, tokenizer_from_json
-from osic_jax.text.scripts import by_character, is_unspaced, splitter
+from osic_jax.text.scripts import by_character, is_unspaced, scoring_tokenizer
 from osic_jax.text.sentences import as_sentence, reattach
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, UNKNOWN
@@ -84,7 +84,7 @@ def test_a_turkish_sentence_gets_its_own_capital(blank):
 
 def test_turkish_references_match_what_a_model_writes(without_java):
     references, captions = split_into_units(["İki IŞIK"], [["iki \u0131ş\u0131k"]])[1]
-    assert references == captions == [" ".join(splitter(["İki IŞIK"])("İki IŞIK"))]
+    assert references == captions == [" ".join(scoring_tokenizer(["İki IŞIK"])("İki IŞIK"))]
 
 
 def test_whole_words_earn_the_reward_of_their_text():

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import huggingface_hub
@@ -11,6 +14,7 @@ from tiny import dinov2_tensors, write_dinov2
 from osic_jax import Captioner, OsicError, load_config, train
 from osic_jax.cli import main
 from osic_jax.config import resolve
+from osic_jax.files import building_folder, check_destination
 from osic_jax.model.paths import HEAD
 from osic_jax.runs.documents import read_recipe
 from osic_jax.runs.export import read_weights
@@ -61,6 +65,34 @@ def test_an_export_captions_exactly_as_its_run_and_names_no_folder(xe_run, tiny,
     assert {x.dtype.name for x in safetensors.numpy.load_file(half / "model.safetensors").values()} == {"float16"}
     for ours, theirs in zip(described(half, pictures), described(out, pictures), strict=True):
         np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=0.05)
+
+
+KILLED = """
+import os, pathlib, sys
+from osic_jax.files import building_folder
+renames = iter(range(int(sys.argv[2])))
+sys.addaudithook(lambda event, _: event == "os.rename" and next(renames, None) is None and os._exit(9))
+with building_folder(pathlib.Path(sys.argv[1]), "marker") as partial:
+    for name in ("marker", "old"):
+        (partial / name).write_text("old")
+    (partial / "code/old").mkdir(parents=True)
+"""
+
+
+@pytest.mark.parametrize(("exists", "renames"), [(False, 0), *((True, count) for count in range(4))])
+def test_an_export_that_is_killed_at_any_point_can_be_tried_again(tmp_path, exists, renames):
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
+    assert subprocess.run([sys.executable, "-c", KILLED, out, str(renames)]).returncode == 9
+    assert not (out / "marker").exists()
+    check_destination(out)
+    with building_folder(out, "marker") as partial:
+        (partial / "marker").touch()
+        (partial / "code").mkdir()
+    assert sorted(os.path.relpath(path, out) for path in tmp_path.rglob("*")) == [".", "code", "marker"]
+    with pytest.raises(OsicError, match="exists already"):
+        check_destination(out)
 
 
 def test_a_damaged_or_newer_export_is_refused(xe_run, tmp_path):

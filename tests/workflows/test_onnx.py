@@ -24,7 +24,7 @@ from osic_jax.workflows.onnx.operators import RULES
 
 CAPTIONS = ["A dog's ball (red) rolls, and 3 cats watch.", "Zwei Hunde laufen über die Straße!", "one two three four"]
 SWIN = SwinConfig(width=4, depths=(2, 1), heads=(1, 2), window=2, image_size=16, resize_filter="bilinear")
-VIT = ViTConfig(8, 4, 2, 8, image_size=16, patch=4, grid=2, activation="gelu_pytorch_tanh", embed_norm=True)
+VIT = ViTConfig(8, 4, 2, 8, image_size=18, patch=4, grid=2, activation="gelu_pytorch_tanh", embed_norm=True)
 PAPER = {"model.dmse.enabled": True, "model.dmse.merge": "patch", "model.ddr.layers": 1, "model.backbone.frozen": False}
 
 # Runs a script that may import only the standard library and these packages.
@@ -103,7 +103,7 @@ def assert_prints_as_osic_caption(model, folder, pictures, capsys):
     assert main(["caption", "--model", str(model), str(pictures)]) == 1
     expected, done = capsys.readouterr().out, caption_py(folder, pictures, "--batch-size=3")
     assert (done.returncode, done.stdout) == (1, expected)
-    assert re.fullmatch(r"warning: Cannot read .*page.jpg: it is HTML.*\n", done.stderr)
+    assert re.fullmatch(r"warning: Cannot read .*page.jpg: it is HTML.*\n(warning: .* cut.\n)?", done.stderr)
     assert len({line.split("\t")[1] for line in expected.splitlines()}) > 1
 
 
@@ -124,7 +124,8 @@ def test_so_does_a_frozen_vit_with_subwords_in_float16(vit, pictures, tmp_path, 
 def test_its_json_has_the_same_scores_and_errors(swin, pictures, capsys):
     main(["caption", "--model", str(swin[0]), "--json", str(pictures)])
     expected, found = json.loads(capsys.readouterr().out), json.loads(caption_py(swin[1], "--json", pictures).stdout)
-    assert [entry.get("error") for entry in found] == [entry.get("error") for entry in expected]
+    for field in ("error", "cut"):
+        assert [entry.get(field) for entry in found] == [entry.get(field) for entry in expected]
     log_probs = [entry["log_prob"] for entry in expected if "caption" in entry]
     # On a picture of little contrast, the norm along the token axis magnifies rounding.
     assert [entry["log_prob"] for entry in found if "caption" in entry] == pytest.approx(log_probs, abs=0.01)

@@ -8,11 +8,12 @@ import numpy as np
 import onnx
 
 from osic_jax.errors import OsicError
-from osic_jax.files import building_folder, write_json
+from osic_jax.files import building_folder, write_json, write_text
 from osic_jax.inference.search import SearchOptions, make_search
 from osic_jax.runs.documents import write_trained_on
 from osic_jax.runs.export import stored_as
 from osic_jax.runs.recipe import Recipe
+from osic_jax.text.captions import shown_caption
 from osic_jax.text.subwords import Subwords
 from osic_jax.workflows.onnx.check import check_folder, trial_pictures
 from osic_jax.workflows.onnx.folder import write_code
@@ -62,11 +63,17 @@ def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step:
     log_probs = decoded.log_probs[:, 0]
     if not np.isfinite(log_probs).all():
         raise OsicError("The model gives no finite scores, so nothing was exported.")
-    check_folder(folder, pixels, list(zip(map(recipe.caption, decoded.tokens[:, 0]), log_probs, strict=True)))
+    settings = (recipe.tokenizer, recipe.config.data.max_words, recipe.config.decode.sentences)
+    captions = [shown_caption(row, *settings)[0] for row in decoded.tokens[:, 0]]
+    check_folder(folder, pixels, list(zip(captions, log_probs, strict=True)))
 
 
-def write_onnx(out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
+def write_onnx(
+    out: Path, recipe: Recipe, params: Mapping[str, np.ndarray], step: int, dtype: str, card: str = ""
+) -> None:
     """`dtype` is how the weights are stored. The model computes in float32."""
     weights = stored_as(dtype, recipe, params)
     with building_folder(out, marker="onnx.json") as partial:
         _fill(partial, recipe, weights, step, dtype)
+        if card:
+            write_text(partial / "README.md", card)

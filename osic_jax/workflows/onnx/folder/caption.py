@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from osic_jax.console import warn
-from osic_jax.data.images import Picture, UnreadableImage, find_images, load_image
+from osic_jax.data.images import Picture, UnreadableImage, find_images, load_to_caption
 from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
-from osic_jax.text.captions import as_caption, tokenizer_from_json
+from osic_jax.text.captions import cut_warning, shown_caption, tokenizer_from_json
 
 FORMAT_VERSION = 2
 _HERE = Path(__file__).resolve().parent
@@ -72,31 +72,37 @@ class Captioner:
     def load(self, picture: Picture) -> np.ndarray:
         """From a path, bytes, a binary file, a PIL image or an array. Raises OsicError if it can't be read."""
         try:
-            return load_image(picture, self._size, self._resize_filter)
+            return load_to_caption(picture, [(self._size, self._resize_filter)])[0]
         except UnreadableImage as error:
             if isinstance(error.__cause__, ModuleNotFoundError):
                 raise UnreadableImage(error.name, f"it needs `pip install {error.__cause__.name}`") from None
             raise
 
     def __call__(self, pixels: Sequence[np.ndarray]) -> list[tuple[str, float]]:
+        return [(found["caption"], found["log_prob"]) for found in self.describe(pixels)]
+
+    def describe(self, pixels: Sequence[np.ndarray]) -> list[dict[str, Any]]:
+        """Returns each picture's `caption` and `log_prob`, and whether the caption was `cut` at the limit."""
         if not len(pixels):
             return []
         tokens, log_probs = self._session.run(["tokens", "log_probs"], {"pixels": np.stack(pixels)})
-        captions = (as_caption(row, self._tokenizer, self._max_words, self._sentences) for row in tokens[:, 0])
-        return list(zip(captions, log_probs[:, 0].tolist(), strict=True))
+        found = []
+        for row, log_prob in zip(tokens[:, 0], log_probs[:, 0].tolist(), strict=True):
+            caption, cut = shown_caption(row, self._tokenizer, self._max_words, self._sentences)
+            found.append({"caption": caption, "log_prob": log_prob, "cut": cut})
+        return found
 
 
 def _described(captioner: Captioner, paths: Sequence[str]) -> list[dict[str, Any]]:
     with ThreadPoolExecutor() as pool:
         loads = [pool.submit(captioner.load, path) for path in paths]
-    found = iter(captioner([load.result() for load in loads if not load.exception()]))
+    found = iter(captioner.describe([load.result() for load in loads if not load.exception()]))
     entries: list[dict[str, Any]] = []
     for path, load in zip(paths, loads, strict=True):
         if error := load.exception():
             entries.append({"image": path, "error": str(error)})
         else:
-            caption, log_prob = next(found)
-            entries.append({"image": path, "caption": caption, "log_prob": log_prob})
+            entries.append({"image": path, **next(found)})
     return entries
 
 
@@ -117,6 +123,8 @@ def _run(args: argparse.Namespace) -> int:
                 print(printable(entry["image"]), printable(entry["caption"]), sep="\t", flush=True)
     if args.json:
         print(json.dumps(entries, indent=1), flush=True)
+    if cut := sum(entry.get("cut", False) for entry in entries):
+        warn(cut_warning(cut, sum("caption" in entry for entry in entries)))
     return int(any("error" in entry for entry in entries))
 
 
