@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split",
         choices=(*SPLITS, "all"),
-        help="default: what the results files cover; without any, test, or val if the data has no test split",
+        help="default: what the results files cover; without any, as in eval",
     )
     parser.add_argument("--subset", action="store_true", help="compare even if all files lack the same images")
     parser.add_argument(

@@ -9,7 +9,11 @@ from osic_jax.cli.process import prepare_for_jax
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, ENSEMBLE)
-    parser.add_argument("--split", choices=("val", "test"), help="default: test, or val if the data has no test split")
+    parser.add_argument(
+        "--split",
+        choices=("val", "test", "all"),
+        help="default: test, or else val; all if the data names no split and is new to the model",
+    )
     add_decoding(parser)
     add_metrics(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")

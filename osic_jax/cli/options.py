@@ -60,7 +60,7 @@ def opened(args: argparse.Namespace, overrides: dict[str, Any]) -> list["Trained
 
 def add_decoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--checkpoint", default="best", metavar="best|last|STEP", help="default: the best by validation CIDEr"
+        "--checkpoint", default="best", metavar="best|last|STEP", help="default: the best in validation"
     )
     parser.add_argument("--beam-size", type=int, metavar="N", help="default: the run's decode.beam_size")
     add_trust(parser)

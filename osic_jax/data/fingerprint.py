@@ -9,7 +9,7 @@ from osic_jax.data.records import Dataset, Record, size_of
 
 
 def describe_data(dataset: Dataset) -> dict[str, Any]:
-    """By split: counts and digests. It takes the data set that `check.usable` returns."""
+    """Returns each split's counts and digests, for the data set that `check.usable` returns."""
     skipped = {"skipped": dataset.skipped} if dataset.skipped else {}
     merged = {} if dataset.merged is None else {"merged": dataset.merged}
     train = dataset.began_as or describe_split(dataset.splits["train"]) | skipped | merged

@@ -62,7 +62,7 @@ def check_size(size: int) -> None:
 
 
 def size_of(image: ImageSource) -> int | None:
-    """Its bytes, if it has a `size` method that can tell them now."""
+    """Returns the image's size in bytes, or None if that can't be told without reading it."""
     try:
         return image.size() if hasattr(image, "size") else None
     except (OSError, ValueError):
@@ -89,6 +89,7 @@ class ImageCheck:
 
     fault: str = ""
     digest: str = ""  # Of a sound image's pixels.
+    hash: str = ""  # Perceptual. Both are from `identity.py`.
     stamp: str = ""
     remark: str = ""  # What is done to the picture beyond converting it.
 
@@ -102,11 +103,12 @@ class Record:
     group: str = field(default="", compare=False)
     row_id: int | str | None = field(default=None, compare=False)  # As an `Example` has it.
     check: ImageCheck | None = field(default=None, compare=False)  # None until the image has been decoded.
+    is_extra: bool = field(default=False, compare=False)  # It is from `data.extra_train`.
     copies: tuple["Record", ...] = field(default=(), compare=False)  # Those that were merged into this one.
 
     @property
     def digest(self) -> str:
-        """Which picture this is. Empty if it was not decoded, or can't be."""
+        """The digest of its pixels. It is empty if the image was not decoded, or can't be."""
         return self.check.digest if self.check else ""
 
 
@@ -131,11 +133,13 @@ class Dataset:
     encodings: list[str] = field(default_factory=list)
     first: list[Record] = field(default_factory=list)  # A few, in the order that they were read.
     named_splits: tuple[str, ...] = ()  # Those that are as the data names them, and not drawn or drawn from.
+    split_is_stored: bool = False  # It is the split that a run drew for this data.
+    merges_copies: bool = True  # As the `History` that it was opened with says.
     uncaptioned: list[Record] = field(default_factory=list)  # Listed with no usable caption, and so in no split.
 
     # `check.usable` sets the rest.
     skipped: list[int | str] = field(default_factory=list)  # The ids that it took out of train.
-    merged: int | None = None  # How many copies it merged away in train. None if an older run resumes.
+    merged: int | None = None  # How many copies it merged away in train. None if it merges none.
     may_skip: int = 0  # How many training images may yet turn out to be damaged.
     began_as: dict[str, Any] | None = None  # The fingerprint of the run that resumes, if this is its train split.
 
@@ -145,5 +149,5 @@ class Dataset:
 
     @property
     def scored_split(self) -> str:
-        """Unless the user names another."""
+        """The held-out split that is scored by default."""
         return "test" if "test" in self.splits else "val"

@@ -48,7 +48,7 @@ def compare(
     tokenizer: str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Each name is a results file or a model, and the first is the baseline. Nothing is written into a run.
+    """Compares results files and models with the first of them. Nothing is written into a run.
 
     The references are data.path among the `overrides`, or else the first run's. Pictures that any of the models was
     trained on are left out.
@@ -73,7 +73,10 @@ def compare(
         name = next(iter(results))
         covered = cover(results[name], Path(name), dataset, options.path, split, subset)
     else:
-        covered = whole_split(dataset, split or dataset.scored_split, options.path)
+        from osic_jax.workflows.unseen import default_split
+
+        split = split or default_split(list(models.values()), dataset, options, overrides)
+        covered = whole_split(dataset, split, options.path)
         warn_of_doubts(dataset, covered.label, options.path)
     unseen = _unseen(list(models.values()), covered, dataset, options) if models else None
     records = unseen.records if unseen else covered.records
@@ -108,12 +111,12 @@ def _open(name: str, checkpoint: str | int, overrides: Mapping[str, Any], trust:
 
 
 def _unseen(models: Sequence["TrainedModel"], covered: Coverage, dataset: Dataset, options: DataOptions) -> "Unseen":
-    from osic_jax.data.sources.check import usable
     from osic_jax.workflows.unseen import unseen_by
 
-    split = "val" if covered.label == "val" else "test"  # Unlike train, these may lose no image.
-    records = usable(Dataset(dataset.format, {split: covered.records}), options, (split,)).splits[split]
-    return unseen_by(models, records, dataset, options, covered.label)
+    # Whoever asks for a train split means it.
+    wants_train = covered.label == "train" or "train" in dataset.named_splits
+    asked_for = {record.id for record in dataset.splits.get("train", []) if wants_train}
+    return unseen_by(models, covered.records, dataset, options, covered.label, asked_for)
 
 
 def _caption(model: "TrainedModel", records: Sequence[Record]) -> list[str]:
@@ -123,7 +126,7 @@ def _caption(model: "TrainedModel", records: Sequence[Record]) -> list[str]:
 
 
 def _differences(other: Scored, baseline: Scored) -> dict[str, dict[str, Any]]:
-    """A score that is one number for all images has no interval."""
+    """Returns each score's difference. A score that is one number for all images has no interval."""
     found: dict[str, dict[str, Any]] = {}
     for name in (*SCORES, *own_scores(other.scores)):
         if name in other.tallies and name in baseline.tallies:

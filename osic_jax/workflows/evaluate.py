@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from osic_jax.console import say
+from osic_jax.data.fingerprint import describe_split
 from osic_jax.data.pipeline import Inputs, Pixels
 from osic_jax.data.records import Dataset, ImageSource, Record, captions_of
 from osic_jax.data.sources.check import usable
@@ -20,15 +21,16 @@ from osic_jax.model.layers import Compute
 from osic_jax.runs.members import open_members
 from osic_jax.runs.migrations import FORMAT_VERSION
 from osic_jax.runs.recipe import Recipe
-from osic_jax.runs.scores import evaluation_folder, write_captions, write_scores
+from osic_jax.runs.scores import evaluation_folder, settings_of, write_captions, write_scores
 from osic_jax.runs.trained import ModelName, TrainedModel
-from osic_jax.workflows.unseen import unseen_by
+from osic_jax.workflows.coverage import whole_split
+from osic_jax.workflows.unseen import default_split, unseen_by
 
 
 def _inputs(
     recipes: Sequence[Recipe], params: Mapping[str, Any], compute: Compute, images: Sequence[ImageSource]
 ) -> Inputs:
-    """For models that share a backbone. If they take different features, pixels let it run once."""
+    """Returns the input of models that share a backbone: cached features if all take the same, or else pixels."""
     first = recipes[0]
     features = None
     if all(
@@ -42,7 +44,7 @@ def _inputs(
 
 
 def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequence[TrainedModel] = ()) -> list[str]:
-    """With `others`, the captions are those of the ensemble."""
+    """Captions the records' images. With `others`, the captions are those of the ensemble."""
     recipe = model.recipe
     layout = Layout()
     images = [record.image for record in records]
@@ -61,7 +63,7 @@ def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequ
 
 
 def _training_captions(model: TrainedModel, dataset: Dataset) -> list[str] | None:
-    """None unless `dataset` seems to be all that the model was trained on."""
+    """Returns the train split's captions, or None unless that seems to be all that the model was trained on."""
     train = dataset.splits.get("train", [])
     was = model.recipe.data.get("train", {})
     size = was.get("images", 0) + was.get("merged", 0) + len(was.get("skipped", ()))
@@ -80,27 +82,49 @@ def evaluate(
     metrics: Sequence[str] | ExtraMetrics = (),
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Captions and scores `split`, less the pictures that were trained on: by default "test", or else "val".
+    """Captions and scores `split`, less the pictures that were trained on.
 
+    `split` is "val", "test" or "all". The default is "test", or else "val", and "all" for new data without splits.
     `workdir` is a run, an export, a shipped name or a hub id. `checkpoint` is "best", "last" or a step. `overrides`
     may set data.* and decode.* keys, and `metrics` adds "diversity", "spice" or a `module:function`.
     For CHAIR, which needs files, it is an `ExtraMetrics`.
-    A run keeps the scores that are returned, with the captions, in its `eval/<split>/`. A list is an ensemble, which is
-    scored on the first one's data and keeps nothing.
+    A run keeps the scores that are returned, with the captions, in its `eval/<split>/`, or beside that if they are
+    of another checkpoint or other settings. A list is an ensemble, which is scored on the first one's data and keeps
+    nothing.
     """
     metrics = metrics if isinstance(metrics, ExtraMetrics) else ExtraMetrics(metrics)
     model, *others = open_members(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
     config = model.recipe.config
     dataset = open_dataset(config.data, model.history())
-    split = split or dataset.scored_split
-    if split == "train" or split not in dataset.splits:
-        choices = " or ".join(f"--split {name}" for name in dataset.splits if name != "train")
-        raise OsicError(f"{config.data.path} has no {split} split to evaluate on. Use {choices}.")
-    dataset = usable(dataset, config.data, (split,))
-    unseen = unseen_by([model, *others], dataset.splits[split], dataset, config.data, split)
+    split = split or default_split([model, *others], dataset, config.data, overrides or {})
+    choices = [*(name for name in dataset.splits if name != "train"), "all"]
+    if split not in choices:
+        mend = " or ".join(f"--split {name}" for name in choices)
+        raise OsicError(f"{config.data.path} has no {split} split to evaluate on. Use {mend}.")
+    dataset = usable(dataset, config.data, () if split == "all" else (split,))
+    records = whole_split(dataset, split, config.data.path).records
+    unseen = unseen_by([model, *others], records, dataset, config.data, split)
     records = unseen.records
     metrics.try_on(records)
-    folder = evaluation_folder(model.run, split) if model.run and not others else None
+    method = {
+        "data": config.data.path,
+        "split": split,
+        "references_digest": describe_split(records)["captions_digest"],
+        "beam_size": config.decode.beam_size,
+        "length_penalty": config.decode.length_penalty,
+        "max_words": config.data.max_words,
+        "precision": str(inference_compute(config, Layout().device).dtype),
+        "prompt": config.model.decoder.prompt,
+        "settings": settings_of(config),
+        "checkpoint": str(checkpoint),
+        "step": model.step,
+    }
+    folder = None
+    if model.run and not others:
+        has_own_val = describe_split(dataset.splits.get("val", [])) == model.recipe.data["val"]
+        folder = evaluation_folder(model.run, model.trained_with, method, has_own_val)
+        if folder.name != split:
+            say(f"These are not the run's own settings, so the scores are kept apart, in {folder}.")
 
     captions = caption_records(model, records, others)
     if folder:
@@ -111,12 +135,7 @@ def evaluate(
         **scored.scores,
         **describe_captions(captions, captions_of(records), _training_captions(model, dataset)),
         **unseen.summary(scored.scores["notes"]),
-        "data": config.data.path,
-        "split": split,
-        "beam_size": config.decode.beam_size,
-        "length_penalty": config.decode.length_penalty,
-        "checkpoint": str(checkpoint),
-        "step": model.step,
+        **method,
         "format_version": FORMAT_VERSION,
     }
     if others:

@@ -14,6 +14,7 @@ from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.survey import examine
 from osic_jax.errors import OsicError
+from osic_jax.runs.migrations import guess_skipped
 
 SPLIT_OF = {**{f"{n}.jpg": "train" for n in range(10)}, "v.jpg": "val", "t.jpg": "test"}
 
@@ -69,7 +70,8 @@ def test_a_run_of_format_1_that_stopped_at_a_damaged_jpeg_resumes(data):
     then = opened(data)
     del then.splits["train"][3]  # All that its check found.
     began = describe_data(then)
-    now = usable(opened(data), DataOptions(str(data)), ("train", "val"), began)
+    options = DataOptions(str(data))
+    now = usable(opened(data), options, ("train", "val"), began, guess_skipped(opened(data), options, began))
     assert (ids(now), describe_data(now)) == (ids(then), began)
 
 

@@ -13,14 +13,18 @@ from test_images import deep_png
 
 from osic_jax.cli import main
 from osic_jax.config import DataOptions
-from osic_jax.data.digest import pixel_digest
 from osic_jax.data.fingerprint import describe_data, describe_split
+from osic_jax.data.identity import identity_of
 from osic_jax.data.records import ImageFile
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import open_dataset, with_extra_train
-from osic_jax.data.sources.draw import History
-from osic_jax.data.sources.stored_split import StoredSplit
+from osic_jax.data.sources.splits import History, StoredSplit
 from osic_jax.errors import OsicError
+from osic_jax.runs.migrations import guess_skipped
+
+
+def pixel_digest(data):
+    return identity_of(data).digest
 
 
 def commented(jpeg):
@@ -37,9 +41,9 @@ def table(rows):
     return "image,caption,split\n" + "".join(f"{name},A view of {name},{split}\n" for name, split in rows.items())
 
 
-def prepared(folder, began=None, **keys):
+def prepared(folder, **keys):
     options = DataOptions(str(folder), **keys)
-    return usable(with_extra_train(open_dataset(options), options), options, ("train", "val"), began)
+    return usable(with_extra_train(open_dataset(options), options), options, ("train", "val"))
 
 
 @pytest.fixture
@@ -126,7 +130,9 @@ def test_an_older_run_resumes_on_the_copies_that_it_began_with(tmp_path):
     train = describe_split(then["train"][:3])  # It knew only the copy that has the same bytes.
     for listed in ({}, {"skipped": ["d.jpg"]}):
         began = {"train": train | listed, "val": describe_split(then["val"])}
-        now = prepared(tmp_path, began)
+        options = DataOptions(str(tmp_path))
+        dataset = open_dataset(options, History(merges_copies=False))
+        now = usable(dataset, options, ("train", "val"), began, guess_skipped(dataset, options, began))
         assert (ids(now)["train"], describe_data(now)) == (["a.jpg", "b.jpg", "c.jpg"], began)
 
 
@@ -146,12 +152,12 @@ def test_a_stored_split_follows_its_pictures(tmp_path, format, new_name):
 
 
 def test_a_picture_that_was_trained_on_is_never_drawn(twice):
-    digests = [pixel_digest(picture(n)) for n in range(20)]
+    pictures = [identity_of(picture(n)) for n in range(20)]
     options = DataOptions(str(twice), test_fraction=0)
-    dataset = open_dataset(options, History(inherited=True, trained_on=digests[2:]))
+    dataset = open_dataset(options, History(inherited=True, trained_on=dict(pictures[2:])))
     assert ids(dataset)["val"] == ["0.jpg", "1.jpg"] and "trained on: 18" in dataset.notes[-1]
     with pytest.raises(OsicError, match="trained on 20 of the 20 pictures"):
-        open_dataset(options, History(inherited=True, trained_on=digests))
+        open_dataset(options, History(inherited=True, trained_on=dict(pictures)))
 
 
 @pytest.mark.usefixtures("without_java")

@@ -1,5 +1,6 @@
 import pytest
 
+from osic_jax.metrics.extra import describe_captions
 from osic_jax.metrics.statistics import caption_statistics, has_bad_ending
 
 
@@ -24,3 +25,11 @@ def test_statistics():
     }
     assert caption_statistics(captions, None)["novel_captions"] is None
     assert caption_statistics([], [])["mean_length"] is None
+
+
+def test_turkish_captions_are_novel_by_turkish_case():
+    training = ["İki kedi uyuyor.", "Iş\u0131k yan\u0131yor."]
+    found = describe_captions(
+        ["iki kedi uyuyor", "\u0131ş\u0131k yan\u0131yor", "İki köpek", "iki köpek"], training, training
+    )
+    assert (found["novel_captions"], found["distinct_words"]) == (50, 6)

@@ -10,8 +10,7 @@ from markdown_it import MarkdownIt
 
 from osic_jax import evaluate, train
 from osic_jax.cli import main
-from osic_jax.runs.origins import public_name
-from osic_jax.runs.recovery import with_recovered_record
+from osic_jax.runs.origins import public_name, with_recovered_record
 from osic_jax.runs.trained import SHIPPED, open_model
 from osic_jax.workflows.model_card import model_card
 
@@ -28,6 +27,8 @@ def exported(model, out, *options):
 def test_the_card_has_the_scores_of_these_weights_and_no_path(xe_run, tmp_path, tmp_path_factory):
     run = shutil.copytree(xe_run, tmp_path / "run")
     scores = evaluate(run)
+    cut = evaluate(run, overrides={"data.max_words": 2})
+    assert cut["ROUGE-L"] < scores["ROUGE-L"] - 1
     card = exported(run, tmp_path / "out")
     best = open_model(run)
     assert card.data.to_dict() == {
@@ -41,6 +42,8 @@ def test_the_card_has_the_scores_of_these_weights_and_no_path(xe_run, tmp_path, 
     assert f"on 7 validation pictures was {best.run.checkpoints.info(best.step)['cider']:.1f}" in card.text
     assert tmp_path_factory.getbasetemp().name not in card.content and "research only" not in card.text
     assert "test pictures" not in exported(run, tmp_path / "wider", "--beam-size", "5").text
+    evaluate(run, overrides={"decode.beam_size": 5})
+    assert "test pictures" in exported(run, tmp_path / "scored", "--beam-size", "5").text
     again = exported(tmp_path / "out", tmp_path / "again").text
     assert "No scores were recorded" in again and "every stage: `data`." in again
     assert "python caption.py" in model_card(best, tmp_path, "onnx", "float32").text

@@ -4,12 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from osic_jax import OsicError, evaluate, train
 from osic_jax.cli import main
-from osic_jax.data.digest import pixel_digest
+from osic_jax.data.identity import HASH_BYTES, identity_of
 from osic_jax.runs.documents import read_recipe, write_trained_on
+from osic_jax.runs.folder import RunFolder
+from osic_jax.runs.scores import current_evaluation
+from osic_jax.runs.trained import SHIPPED
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.workflows import evaluate as evaluation
 from osic_jax.workflows.compare import compare
@@ -43,8 +48,8 @@ def renamed(tiny, folder, splits):
     return folder
 
 
-def digests(tiny, numbers):
-    return frozenset(pixel_digest(Path(f"{tiny['data.path']}/images/{n}.png").read_bytes()) for n in numbers)
+def pictures(tiny, numbers):
+    return dict(identity_of(Path(f"{tiny['data.path']}/images/{n}.png").read_bytes()) for n in numbers)
 
 
 def also_trained_on(run, folder, more):
@@ -53,19 +58,20 @@ def also_trained_on(run, folder, more):
 
 
 def test_the_record_of_a_coco_run_is_small_and_its_damage_is_found(xe_run, tmp_path):
-    record = TrainedOn(frozenset(f"{n * 0x9E3779B97F4A7C15 % 2**64:016x}" for n in range(123_287)), True)
+    rng = np.random.default_rng(0)
+    record = TrainedOn({rng.bytes(8).hex(): rng.bytes(HASH_BYTES).hex() if n else "" for n in range(123_287)}, True)
     write_trained_on(run := shutil.copytree(xe_run, tmp_path / "run"), record)
     file = run / "trained_on.json"
-    assert file.stat().st_size < 1.5e6 and read_recipe(run, False).trained_on == record
+    assert file.stat().st_size < 5e6 and read_recipe(run, False).trained_on == record
     file.write_text(file.read_text().replace('"digests": "A', '"digests": "B'))
     with pytest.raises(OsicError, match=r"trained_on\.json was edited or damaged"):
         read_recipe(run, False)
 
 
 def test_an_average_and_an_ensemble_were_trained_on_the_pictures_of_all(tiny, xe_run, tmp_path, captioned):
-    other = also_trained_on(xe_run, tmp_path / "other", digests(tiny, [48, 49]))
+    other = also_trained_on(xe_run, tmp_path / "other", pictures(tiny, [48, 49]))
     assert main(["export", "--average", f"--model={xe_run}", f"--model={other}", f"--out={tmp_path / 'mean'}"]) == 0
-    assert read_recipe(tmp_path / "mean", False).trained_on == TrainedOn(digests(tiny, range(50)), True)
+    assert read_recipe(tmp_path / "mean", False).trained_on == TrainedOn(pictures(tiny, range(50)), True)
     data = renamed(tiny, tmp_path / "data", dict.fromkeys(range(46, 54), ""))
     overrides = {"data.path": data, "data.val_fraction": 0.9, "data.test_fraction": 0}
     for model in (tmp_path / "mean", [xe_run, other]):
@@ -82,6 +88,8 @@ def test_a_named_split_is_not_changed_and_nothing_is_not_scored(tiny, xe_run, tm
         train("finetune", tmp_path / "run", {"data.path": named, "train.init_from": xe_run})
     seen = renamed(tiny, tmp_path / "seen", dict.fromkeys(range(20), ""))
     with pytest.raises(OsicError, match=r"All 2 test pictures .* were trained on"):
+        evaluate(xe_run, "test", overrides={"data.path": seen})
+    with pytest.raises(OsicError, match=r"All 20 pictures .* were trained on"):
         evaluate(xe_run, overrides={"data.path": seen})
     with pytest.raises(OsicError, match="trained on 20 of the 20 pictures"):
         train("finetune", tmp_path / "run", {"data.path": seen, "train.init_from": xe_run})
@@ -93,7 +101,7 @@ def test_fine_tuning_validates_on_unseen_pictures_and_inherits_the_record(tiny, 
     run = train("finetune", tmp_path / "run", {"data.path": data, "train.init_from": xe_run, "train.report": False})
     val = {int(name[5:-4]) for name in json.loads((run / "split.json").read_text())["splits"]["val"]}
     assert len(val) == 6 and min(val) >= 48
-    assert read_recipe(run, False).trained_on == TrainedOn(digests(tiny, set(range(60)) - val), True)
+    assert read_recipe(run, False).trained_on == TrainedOn(pictures(tiny, set(range(60)) - val), True)
 
 
 def test_runs_whose_val_splits_overlap_are_compared_on_what_neither_saw(tmp_path, captioned):
@@ -125,3 +133,54 @@ def test_an_older_run_is_scored_on_its_own_val_after_its_pictures_move(tmp_path,
     (data / "captions.csv").write_text("\n".join([header, *(f"sub/{row}" for row in rows)]))
     scores = evaluate(stored / "tuned", overrides={"data.path": data})
     assert captioned == {4, 11, 19} and scores["left_out_images"] == 0
+
+
+def enlarged(folder):
+    for file in folder.glob("sub/*"):
+        Image.open(file).resize((200, 150)).save(file)
+    return folder
+
+
+def test_resized_copies_are_left_out_and_all_the_rest_is_scored(tiny, xe_run, tmp_path, captioned):
+    run = shutil.copytree(xe_run, tmp_path / "run")
+    new = renamed(tiny, tmp_path / "new", dict.fromkeys(range(48, 60), ""))
+    assert (evaluate(run, overrides={"data.path": new})["split"], captioned) == ("all", set(range(48, 60)))
+    mixed = enlarged(renamed(tiny, tmp_path / "mixed", dict.fromkeys(range(30, 60), "")))
+    assert evaluate(run, overrides={"data.path": mixed})["left_out_images"] == 18 and captioned == set(range(48, 60))
+    assert compare([str(run)] * 2, {"data.path": mixed})["rows"][0]["scores"]["images"] == 12
+    assert evaluate(run, "all")["left_out_images"] == 48 and captioned == set(range(48, 60))
+
+
+def test_a_named_split_with_resized_copies_is_scored_whole_with_a_note(tiny, xe_run, tmp_path, captioned):
+    named = enlarged(renamed(tiny, tmp_path / "named", {0: "train", 9: "val", 50: "val", 51: "val"}))
+    scores = evaluate(shutil.copytree(xe_run, tmp_path / "run"), overrides={"data.path": named})
+    assert captioned == {9, 50, 51} and "near copies of 1 of the 3 val pictures" in " ".join(scores["notes"])
+
+
+def test_an_export_is_scored_on_the_test_split_that_its_run_drew(tmp_path, captioned):
+    stored = shutil.copytree(STORED / "v3", tmp_path / "stored")
+    test = json.loads((stored / "sweep/runs/full-seed42/split.json").read_text())["splits"]["test"]
+    assert evaluate(stored / "export", overrides={"data.path": stored / "data"})["split"] == "test"
+    assert {f"{number}.png" for number in captioned} == set(test)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_model_has_a_hash_of_every_picture(name):
+    record = read_recipe(SHIPPED[name], False).trained_on
+    assert record.complete and len(record.pictures) > 6000 and all(record.pictures.values())
+
+
+def test_no_override_replaces_a_runs_own_scores(tiny, xe_run, tmp_path, captioned):
+    run = shutil.copytree(xe_run, tmp_path / "run", ignore=shutil.ignore_patterns("eval"))
+    own = evaluate(run)
+    assert (own["max_words"], own["precision"], own["prompt"]) == (10, "float32", "")
+    edited = shutil.copytree(tiny["data.path"], tmp_path / "edited")
+    (captions,) = edited.glob("*.json")
+    stored = json.loads(captions.read_text())
+    captions.write_text(json.dumps(stored | {"images": stored["images"][:-1]}))  # Val stays, and test loses a picture.
+    others = [{"data.max_words": 4}, {"decode.beam_size": 1}, {"decode.precision": "bfloat16"}, {"data.path": edited}]
+    for overrides in others:
+        evaluate(run, overrides=overrides)
+    other_step = next(step for step in RunFolder(run).checkpoints.steps() if step != own["step"])
+    evaluate(run, checkpoint=other_step)
+    assert current_evaluation(RunFolder(run), "test").scores == own and len(list(run.glob("eval/test-*"))) == 5

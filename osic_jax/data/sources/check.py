@@ -1,18 +1,17 @@
 """The check that training and evaluation start with: which images can be used, and when too few can."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.console import warn
 from osic_jax.data.fingerprint import describe_split
+from osic_jax.data.identity import near_copies, pictures_of
 from osic_jax.data.records import SPLITS, DataFault, Dataset, Record, captions_of
 from osic_jax.data.sources.benchmarks import split_note
 from osic_jax.data.sources.copies import MOST_WORDS_AN_IMAGE, copies_note, merge_copies
-from osic_jax.data.sources.folders import JPEG_START
 from osic_jax.data.sources.image_checks import checked_split
 from osic_jax.data.sources.listing import MOST_CAPTIONS
 from osic_jax.errors import OsicError
@@ -30,66 +29,82 @@ class Findings:
     copies: list[DataFault] = field(default_factory=list)
     twins: list[tuple[Record, Record]] = field(default_factory=list)  # Each of those, and its picture in val or test.
     unreadable: list[Record] = field(default_factory=list)  # Of train.
+    near_copies: list[list[Record]] = field(default_factory=list)  # In groups, which may span splits.
+    leaks: list[DataFault] = field(default_factory=list)  # Near copies of held-out pictures that stay in train.
 
 
 def usable(
-    dataset: Dataset, options: DataOptions, splits: Sequence[str], began: Mapping[str, Any] | None = None
+    dataset: Dataset,
+    options: DataOptions,
+    splits: Sequence[str],
+    began: Mapping[str, Any] | None = None,
+    guesses: Iterable[set[int | str]] = (),
 ) -> Dataset:
-    """The data set without the training images that cannot be used. Raises if `splits` cannot be used.
+    """Returns the data set without the training images that cannot be used. Raises if `splits` cannot be used.
 
     On a resume, `began` is what `describe_data` gave at first. Train then stays as it was, so that every batch
-    does: an image that has been damaged since keeps its place, and the loader puts another in it.
+    does: an image that has been damaged since keeps its place, and the loader puts another in it. If `began` may
+    not list the ids that were skipped, `guesses` has sets of them to try.
     """
     trains = "train" in splits
     if error := absent_split(dataset, splits) or (trains and too_much_text(dataset.splits["train"], options)):
         raise OsicError(error)
-    resumed = began["train"] if began else None
     # Training must not see a test image either, so all splits are compared with train.
     compared = SPLITS if trains else splits
-    is_older_run = resumed is not None and "merged" not in resumed
-    dataset = identified(dataset, options, compared, merge=not is_older_run)
+    dataset = identified(dataset, options, compared)
     findings = inspect(dataset, options, compared, thorough=False)
-    if is_older_run and not findings.sound["train"]:  # Those trained on data that was nothing but copies.
-        findings.sound["train"] = [record for record, _ in findings.twins]
+    fate = "and are left out"
+    if began and (train := _as_it_began(dataset.splits["train"], findings, began["train"], guesses)):
+        dataset = dataclasses.replace(dataset, began_as=began["train"])
+        if not {record.id for record in train}.isdisjoint(record.id for record, _ in findings.twins):
+            fate = "of which this run keeps some, as it began"
+            findings.sound["train"] = findings.sound["train"] or train
+    else:
+        train = findings.sound.get("train", [])
     if error := refusal(findings, options, splits):
         raise OsicError(error)
     skipped = findings.bad["train"] if trains else []
-    fate = "of which this run may keep some, as it began" if is_older_run else "and are left out"
     for title, problems in (
         ("problems in the captions", dataset.problems),
         ("training images skipped", skipped),
         (f"training images that are also held out, {fate}", findings.copies),
+        ("training images that look like held-out ones, and stay in train", findings.leaks),
     ):
         if problems:
             warn(f"{title} ({len(problems):,}):\n{_listed(problems, options)}")
     for note in filter(None, [*dataset.notes, split_note(dataset)]):
         warn(note)
     dataset = dataclasses.replace(dataset, problems=[*dataset.problems, *skipped, *findings.copies])
-    return _for_training(dataset, findings, options, resumed) if trains else dataset
+    return _for_training(dataset, train, findings, options) if trains else dataset
 
 
-def identified(
-    dataset: Dataset, options: DataOptions, splits: Sequence[str], *, merge: bool = True, thorough: bool = False
-) -> Dataset:
-    """With the images of `splits` decoded. If `merge` is set, the copies in train become one picture."""
+def readable(records: Sequence[Record], options: DataOptions, label: str) -> list[Record]:
+    """Returns the records with their images decoded. They are to be scored, so it raises unless all can be."""
+    records = checked_split(records, options, label)
+    findings = Findings({label: [record for record in records if record.digest]}, {label: _faults(records)})
+    if error := refusal(findings, options, [label], may_skip=False):
+        raise OsicError(error)
+    return records
+
+
+def identified(dataset: Dataset, options: DataOptions, splits: Sequence[str], *, thorough: bool = False) -> Dataset:
+    """Returns the data set with the images of `splits` decoded, and the exact copies in train merged."""
     decoded = {
         split: checked_split(records, options, split, thorough)
         for split, records in dataset.splits.items()
         if split in splits
     }
     merged = None
-    if merge and "train" in decoded:
+    if dataset.merges_copies and "train" in decoded:
         decoded["train"] = merge_copies(decoded["train"])
         merged = len(dataset.splits["train"]) - len(decoded["train"])
     notes = dataset.notes + copies_note(record for records in decoded.values() for record in records)
     return dataclasses.replace(dataset, splits=dataset.splits | decoded, notes=notes, merged=merged)
 
 
-def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, began: dict[str, Any] | None) -> Dataset:
+def _for_training(dataset: Dataset, train: list[Record], findings: Findings, options: DataOptions) -> Dataset:
     every = dataset.splits["train"]
     damaged = {record.id for record in findings.unreadable}
-    as_it_began = next(_as_it_began(every, findings, began), None) if began else None
-    train = as_it_began or findings.sound["train"]
     captions = captions_of(train)
     split = scoring_tokenizer(captions)
     cut = sum(_is_cut(text, split, options.max_words) for text in captions)
@@ -101,31 +116,22 @@ def _for_training(dataset: Dataset, findings: Findings, options: DataOptions, be
         splits=dataset.splits | {"train": train},
         skipped=[record.id for record in every if record.id not in kept],
         may_skip=max(0, _allowance(len(every), options) - len(damaged - kept)),
-        began_as=began if as_it_began else None,
     )
 
 
-def _as_it_began(every: list[Record], findings: Findings, began: dict[str, Any]) -> Iterator[list[Record]]:
-    """The selections of train that have the stored fingerprint."""
-    unfit = {record.id for record in every} - {record.id for record in findings.sound["train"]}
+def _as_it_began(
+    every: list[Record], findings: Findings, began: Mapping[str, Any], guesses: Iterable[set[int | str]]
+) -> list[Record] | None:
+    """Returns the selection of train that has the stored fingerprint, if there is one."""
     damaged = {record.id for record in findings.unreadable}
-    # Format 1 stored no list of what it skipped, and took any JPEG with both its ends for sound.
-    overlooked = {record.id for record in findings.unreadable if _has_both_ends(record)}
-    if "merged" not in began:  # It also knew a copy by its bytes alone.
-        unfit -= {record.id for record, twin in findings.twins if record.image.read() != twin.image.read()}
-    for skipped in (set(began.get("skipped", ())), unfit, unfit - overlooked, unfit - damaged):
+    for skipped in (set(began.get("skipped", ())), *guesses):
         train = [record for record in every if record.id not in skipped]
         now = describe_split(train)
         if damaged - skipped:  # Damage may have changed a size.
             del now["image_sizes_digest"]
         if all(began.get(key) == value for key, value in now.items()):
-            yield train
-
-
-def _has_both_ends(record: Record) -> bool:
-    with contextlib.suppress(Exception):
-        return (data := record.image.read()).startswith(JPEG_START) and data.endswith(b"\xff\xd9")
-    return False
+            return train
+    return None
 
 
 def _is_cut(text: str, split: Splitter, max_words: int) -> bool:
@@ -164,29 +170,56 @@ def _allowance(images: int, options: DataOptions) -> int:
 
 
 def inspect(dataset: Dataset, options: DataOptions, splits: Sequence[str], thorough: bool) -> Findings:
+    """Finds the images of `splits` that can't be read, and the training images that are also held out."""
     findings = Findings()
-    held_out: dict[str, tuple[str, Record]] = {}
-    # Train comes last, to be compared with the others.
     for split in (split for split in reversed(SPLITS) if split in splits and split in dataset.splits):
         records = checked_split(dataset.splits[split], options, split, thorough)
-        sound = findings.sound[split] = []
-        bad = findings.bad[split] = []
-        for record in records:
-            where = record.where or record.image.name
-            if record.check and record.check.fault:
-                bad.append(DataFault(where, f"cannot read {record.image.name}: {record.check.fault}"))
-                if split == "train":
-                    findings.unreadable.append(record)
-            elif split == "train" and record.digest in held_out:
-                other, twin = held_out[record.digest]
-                what = f"{record.image.name} is in train, and is the same picture as {twin.image.name} in {other}"
-                findings.copies.append(DataFault(where, what))
-                findings.twins.append((record, twin))
-            else:
-                sound.append(record)
-                if split != "train":
-                    held_out[record.digest] = split, record
+        findings.sound[split] = [record for record in records if record.digest]
+        findings.bad[split] = _faults(records)
+        if split == "train":
+            findings.unreadable = [record for record in records if not record.digest]
+    if "train" in findings.sound:
+        _compare_with_held_out(findings, dataset)
     return findings
+
+
+def _faults(records: Sequence[Record]) -> list[DataFault]:
+    return [
+        DataFault(record.where or record.image.name, f"cannot read {record.image.name}: {record.check.fault}")
+        for record in records
+        if record.check and record.check.fault
+    ]
+
+
+def _compare_with_held_out(findings: Findings, dataset: Dataset) -> None:
+    """Takes the copies of held-out pictures out of train. A near copy stays if the data names both their splits."""
+    sound = [record for records in findings.sound.values() for record in records]
+    near = near_copies(pictures_of(sound))
+    groups: dict[int, list[Record]] = {}
+    for record in sound:
+        if record.digest in near:
+            groups.setdefault(near[record.digest], []).append(record)
+    findings.near_copies = list(groups.values())
+
+    held_out = {record.digest: (split, record) for split in ("test", "val") for record in findings.sound.get(split, ())}
+    held_out_groups = {near[digest]: where for digest, where in held_out.items() if digest in near}
+    train = findings.sound["train"]
+    # Near copies may only look alike, so they never leave train empty.
+    has_others = any(r.digest not in held_out and near.get(r.digest) not in held_out_groups for r in train)
+    findings.sound["train"] = []
+    for record in train:
+        is_exact = record.digest in held_out
+        if found := held_out.get(record.digest) or held_out_groups.get(near.get(record.digest, -1)):
+            split, twin = found
+            relation = "the same picture as" if is_exact else "a near copy of"
+            what = f"{record.image.name} is in train, and is {relation} {twin.image.name} in {split}"
+            fault = DataFault(record.where or record.image.name, what)
+            if is_exact or (has_others and (record.is_extra or split not in dataset.named_splits)):
+                findings.copies.append(fault)
+                findings.twins.append((record, twin))
+                continue
+            findings.leaks.append(fault)
+        findings.sound["train"].append(record)
 
 
 def absent_split(dataset: Dataset, splits: Sequence[str]) -> str | None:
@@ -199,7 +232,8 @@ def absent_split(dataset: Dataset, splits: Sequence[str]) -> str | None:
     return None
 
 
-def refusal(findings: Findings, options: DataOptions, splits: Sequence[str]) -> str | None:
+def refusal(findings: Findings, options: DataOptions, splits: Sequence[str], may_skip: bool = True) -> str | None:
+    """Returns why these splits can't be used, if they can't. `may_skip` allows a few bad training images."""
     for split in splits:
         bad, sound = findings.bad[split], findings.sound[split]
         if split == "train" and findings.copies and not sound:
@@ -218,13 +252,14 @@ def refusal(findings: Findings, options: DataOptions, splits: Sequence[str]) -> 
                 "Download them, with img2dataset for one, and pass its output as --config.data.path. "
                 "If you have them under the URLs' last names, pass their folder with --config.data.images=FOLDER."
             )
-        elif split != "train":
+        elif split != "train" or not may_skip:
             mend = "Skipping them would change the score. Replace the files, or remove their captions."
         elif not sound or len(bad) > _allowance(total, options):
             mend = f"Replace the files, or allow more than --config.data.max_bad_share={share} to be skipped."
         else:
             continue
-        return f"{len(bad):,} of the {total:,} {split} images cannot be read:\n{_listed(bad, options)}\n{mend}"
+        images = "images" if split == "all" else f"{split} images"
+        return f"{len(bad):,} of the {total:,} {images} cannot be read:\n{_listed(bad, options)}\n{mend}"
     return None
 
 

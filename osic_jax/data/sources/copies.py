@@ -1,4 +1,4 @@
-"""Copies of a picture are one picture, with the captions of them all."""
+"""Merges exact copies of a picture into one record, with the captions of them all."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ MOST_WORDS_AN_IMAGE = 4096
 
 
 def merge_copies(records: Sequence[Record], may_merge: Callable[[Record], bool] = lambda record: True) -> list[Record]:
-    """Each picture takes the place of its first copy. A record whose image was not decoded stays as it is."""
+    """Merges exact copies, at the place of the first. A record whose image was not decoded stays as it is."""
     pictures: dict[str | int, list[Record]] = {}
     for place, record in enumerate(records):
         key = record.digest if record.digest and may_merge(record) else place
@@ -40,7 +40,7 @@ def is_only_a_row(record: Record) -> bool:
 
 
 def as_named(records: Iterable[Record]) -> list[Record]:
-    """As they were before they were merged."""
+    """Returns the records as they were before any were merged."""
     return [copy for record in records for copy in record.copies or (record,)]
 
 

@@ -13,7 +13,7 @@ from osic_jax.config import DataOptions
 from osic_jax.config.components import is_code
 from osic_jax.console import progress
 from osic_jax.data.records import SPLITS, DataFault, Dataset, ImageFile, Record
-from osic_jax.data.sources import explain, splits
+from osic_jax.data.sources import explain
 from osic_jax.data.sources.copies import is_only_a_row, merge_copies
 from osic_jax.data.sources.discover import Source, discover, existing_path
 from osic_jax.data.sources.identify import identify
@@ -21,7 +21,7 @@ from osic_jax.data.sources.image_checks import cache_key, checked_split, with_ch
 from osic_jax.data.sources.listing import Entry, Listing
 from osic_jax.data.sources.locate import expected_path, locate
 from osic_jax.data.sources.readers import READERS, own
-from osic_jax.data.sources.splits import History, settle, split_by_lists
+from osic_jax.data.sources.splits import History, drop_overlap, settle, split_by_folders, split_by_lists
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 
@@ -55,7 +55,7 @@ class _Contents:
 def open_dataset(
     options: DataOptions, history: History | None = None, *, download: bool = False, thorough: bool = False
 ) -> Dataset:
-    """If a split has to be drawn, the images are decoded, so that copies of a picture can't land in two splits.
+    """Reads a data set. To draw a split it decodes the images, so that copies of a picture can't land in two splits.
 
     `thorough` decodes even those that the cache remembers.
     """
@@ -63,7 +63,7 @@ def open_dataset(
     with _collector_paused():
         contents = _read(options, download)
         records: dict[str, list[Record]] = {}
-        entries = splits.drop_overlap(contents.entries, contents.problems)
+        entries = drop_overlap(contents.entries, contents.problems)
         for entry in entries:
             records.setdefault(entry.split or "train", []).append(contents.record(entry))
     dataset = Dataset(
@@ -75,6 +75,7 @@ def open_dataset(
         encodings=list(dict.fromkeys(contents.encodings)),
         first=[contents.record(entry) for entry in entries[:_FIRST]],
         named_splits=tuple(split for split in records if split != "train" or "val" in records),
+        merges_copies=history.merges_copies,
         uncaptioned=contents.uncaptioned,
     )
     for split in ("val", "test"):
@@ -101,12 +102,12 @@ def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool =
             raise OsicError(
                 f"Can't read {path}, of data.extra_train, where the layout is detected and no key applies:\n{error}"
             ) from error
-        entries = splits.drop_overlap(contents.entries, contents.problems)
+        entries = drop_overlap(contents.entries, contents.problems)
         records = [contents.record(entry) for entry in entries if entry.split in ("", "train")]
         if not records:
             raise OsicError(f"{path}, of data.extra_train, has no train split.")
         # By its place in the list and not by its path, so that a run resumes after the folder has moved.
-        records = [replace(record, id=f"extra_train[{number}]/{record.id}") for record in records]
+        records = [replace(record, id=f"extra_train[{number}]/{record.id}", is_extra=True) for record in records]
         note = f"data.extra_train adds {len(records):,} training images from {path}, read as {contents.format}."
         dataset = replace(
             dataset,
@@ -119,7 +120,7 @@ def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool =
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Millions of small objects and no cycles: searching them for garbage would take much of the time."""
+    """Pauses the garbage collector, which would spend much of the time on millions of small objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -185,7 +186,7 @@ def _read(options: DataOptions, download: bool) -> _Contents:
 
 
 def _doubt_the_encoding(contents: _Contents, options: DataOptions) -> None:
-    """Only the user can tell whether a code page was guessed well, so show a caption."""
+    """Shows a caption, since only the user can tell whether a code page was guessed well."""
     mend = "Save the captions as UTF-8, or name their encoding with --config.data.encoding=NAME."
     accented = [(entry, text) for entry in contents.entries for text in entry.captions if not text.isascii()]
     if garbled := [(entry, text) for entry, text in accented if _GARBLED.search(text)]:
@@ -225,7 +226,7 @@ def _read_source(source: Source, images: Path | None, options: DataOptions) -> _
         folders = [source.root, *(file.parent for file in source.files if file != source.root)]
         lists = split_by_lists(entries, folders, options, problems)
         if not lists:
-            splits.split_by_folders(entries)
+            split_by_folders(entries)
     problems += locate(entries, source.root, images, contents.notes)
     kept = []
     listed_only = bool(lists) and contents.has_images()

@@ -6,12 +6,15 @@ import posixpath
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from osic_jax.config import DataOptions
+from osic_jax.data.identity import Pictures, connected_groups, near_copies, pictures_of, with_near_copies
 from osic_jax.data.records import SPLITS, DataFault, Dataset, Record, size_of
 from osic_jax.data.sources.copies import as_named
 from osic_jax.data.sources.folders import list_folder
@@ -78,7 +81,7 @@ def _files(folders: Sequence[Path]) -> list[Path]:
 
 
 def _in_lines(text: str, file: Path) -> Iterator[_Listed]:
-    """An image on each line, with its split in another cell unless the file's name gives that."""
+    """Reads an image from each line. Its split is in another cell, unless the file's name gives it."""
     file_split = split_in(file.name)
     is_table = file.suffix.lower() in (".csv", ".tsv")
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
@@ -96,7 +99,7 @@ def _in_lines(text: str, file: Path) -> Iterator[_Listed]:
 
 
 def _in_json(file: Path, options: DataOptions) -> Iterator[_Listed]:
-    """[1, 2] in a file that is named for its split, {"train": [1, 2]}, or {"1": "train"}."""
+    """Reads [1, 2] in a file that is named for its split, {"train": [1, 2]}, or {"1": "train"}."""
     is_list = _FLAT_LIST.match(peek(file, options.encoding)[0])
     if not is_list and "split" not in file.name.lower():  # Such as COCO's boxes, which would take long to parse.
         return
@@ -149,7 +152,7 @@ def split_by_folders(entries: Sequence[Entry]) -> None:
 
 
 def drop_overlap(entries: Sequence[Entry], problems: list[DataFault]) -> list[Entry]:
-    """An image that is held out is not trained on as well."""
+    """Returns the entries without the training images that are also in val or test."""
     held_out: dict[int | str | None, str] = {}
     for entry in entries:
         if entry.split in ("val", "test") and held_out.setdefault(entry.id, entry.split) != entry.split:
@@ -166,6 +169,8 @@ def drop_overlap(entries: Sequence[Entry], problems: list[DataFault]) -> list[En
 
 @dataclass(frozen=True)
 class StoredSplit:
+    """The split that was drawn for a run. It finds its pictures again under other names."""
+
     splits: Mapping[str, Sequence[int | str]]  # Their ids.
     marks: Mapping[str, str] = field(default_factory=dict)  # By id. Format 1 has none.
     digests: Mapping[str, str] = field(default_factory=dict)  # By id. Formats 1 and 2 have none.
@@ -183,7 +188,7 @@ class StoredSplit:
         return {str(key): split for split in SPLITS for key in self.splits.get(split, ())}
 
     def former_ids(self, records: Sequence[Record]) -> dict[int | str, str]:
-        """By the id that a record has today, the id that its picture is stored under."""
+        """Maps each record's id to the id under which its picture is stored."""
         stored = self.split_by_id()
         found: dict[int | str, str] = {}
         # Train comes first in `stored`, and so wins if a run had a picture in two splits.
@@ -206,14 +211,14 @@ class StoredSplit:
         return found
 
     def _signs(self) -> Iterator[tuple[Callable[[str], Hashable], Callable[[Record], Hashable]]]:
-        """Ways to tell a picture without its pixels, the surest first: each for a stored id, and for a record."""
+        """Yields ways to recognise a picture without its pixels, the surest first: for a stored id, and a record."""
         yield str, lambda record: str(record.id)
         yield posixpath.basename, lambda record: posixpath.basename(str(record.id))
         if not self.digests:
             yield self.marks.get, _mark
 
     def _may_be(self, key: str, record: Record) -> bool:
-        """Other data may have the same ids by chance."""
+        """Returns whether the file's size or captions agree, since other data may have the same ids by chance."""
         if key not in self.marks:
             return True
         halves = zip(self.marks[key].split(":"), _mark(record).split(":"), strict=False)
@@ -221,7 +226,7 @@ class StoredSplit:
 
 
 def _mark(record: Record) -> str:
-    """The file's size, which outlasts new captions, and a checksum of the captions, which outlasts new compression."""
+    """Returns the file's size and a checksum of its captions. Either may change, and the other still identifies it."""
     named = next((copy for copy in record.copies if copy.id == record.id), record)
     return f"{size_of(named.image) or ''}:{zlib.crc32(chr(0).join(named.captions).encode(errors='replace')):x}"
 
@@ -232,7 +237,7 @@ class History:
 
     stored: StoredSplit | None = None  # Its pictures keep their split.
     inherited: bool = False  # `stored` is another run's, so new pictures are drawn too.
-    trained_on: Collection[str] = frozenset()  # The digests of pictures that must not be drawn.
+    trained_on: Pictures = field(default_factory=dict)  # They and their near copies must not be drawn.
     merges_copies: bool = True  # Older runs took each copy for a picture, and their data is read as they read it.
 
 
@@ -241,28 +246,36 @@ def settle(dataset: Dataset, options: DataOptions, history: History, shares: Map
     pool = dataset.splits.pop("train")
     was = history.stored.split_by_id() if history.stored else {}
     former = history.stored.former_ids(as_named([*pool, *dataset.splits.get("test", [])])) if history.stored else {}
-    split_of: dict[int | str, str] = {}
+    placed: dict[int | str, str] = {}
     for record in pool:
         if record.digest in history.trained_on:
-            split_of[record.id] = "train"
+            placed[record.id] = "train"
         elif known := [was[former[copy.id]] for copy in as_named([record]) if copy.id in former]:
-            split_of[record.id] = min(known, key=SPLITS.index)
-    trained = sum(split == "train" for split in split_of.values())
+            placed[record.id] = min(known, key=SPLITS.index)
 
     present = set(former.values())
-    if present and not history.inherited and 2 * len(present) >= len(was):
+    dataset.split_is_stored = bool(present) and not history.inherited and 2 * len(present) >= len(was)
+    if dataset.split_is_stored:
         # The run's own data, perhaps grown. Its scores stay comparable only if new images go to train.
         for key, split in was.items():
             if split != "train" and key not in present:
                 dataset.problems.append(DataFault(key, f"was in the run's {split} split and is no longer in the data"))
+        split_of = placed
     else:
         # A picture that is still there several times is a placeholder, which would make a poor score.
         uses = Counter(record.digest for record in pool if record.digest and history.merges_copies)
-        free = [record for record in pool if record.id not in split_of and uses[record.digest] < 2]
-        split_of |= _draw(free, len(pool), Counter(split_of.values()), shares, options.split_seed)
-        is_the_same_split = len(was) == len(present) == len(pool)
-        if trained and not is_the_same_split:
-            dataset.notes.append(f"Pictures kept out of val and test, since they were trained on: {trained:,}.")
+        drawable = [record for record in pool if uses[record.digest] < 2]
+        near = near_copies({**history.trained_on, **pictures_of(pool)}) if history.merges_copies else {}
+        together = _with_near_copies_placed(pool, placed, near, history.trained_on)
+        split_of = _draw(drawable, together, near, len(pool), shares, options.split_seed)
+        if near and "val" not in split_of.values():  # They may only look alike, which must not stop a run.
+            split_of = _draw(drawable, placed, {}, len(pool), shares, options.split_seed)
+            dataset.notes.append("Val could be drawn only from near copies of training pictures, so it may flatter.")
+        else:
+            placed = together
+    trained = sum(split == "train" for split in placed.values())
+    if trained and not dataset.split_is_stored and not len(was) == len(present) == len(pool):
+        dataset.notes.append(f"Pictures kept out of val and test, since they were trained on: {trained:,}.")
 
     for record in pool:
         dataset.splits.setdefault(split_of.get(record.id, "train"), []).append(record)
@@ -273,30 +286,61 @@ def settle(dataset: Dataset, options: DataOptions, history: History, shares: Map
         )
 
 
-def _draw(
-    free: Sequence[Record], total: int, sizes: Mapping[str, int], shares: Mapping[str, float], seed: int
+def _with_near_copies_placed(
+    pool: Sequence[Record], placed: Mapping[int | str, str], near: Mapping[str, int], trained_on: Pictures
 ) -> dict[int | str, str]:
-    """Fills each split from its size up to its share of `total`, with records of `free`."""
-    groups: dict[int | str, list[Record]] = {}
-    for record in free:
-        groups.setdefault(record.group or record.id, []).append(record)
+    """Gives near copies the split of the picture that has one already. Train comes last, and so wins."""
+    split_of = dict(placed)
+    for split in reversed(SPLITS):
+        members = [record.digest for record in pool if record.digest and placed.get(record.id) == split]
+        digests = with_near_copies([*members, *trained_on] if split == "train" else members, near)
+        split_of |= {record.id: split for record in pool if record.digest in near and record.digest in digests}
+    return split_of
 
-    def lot(key: int | str) -> bytes:
+
+def _draw(
+    drawable: Sequence[Record],
+    placed: Mapping[int | str, str],
+    near: Mapping[str, int],
+    total: int,
+    shares: Mapping[str, float],
+    seed: int,
+) -> dict[int | str, str]:
+    """Returns `placed` with further records, which fill each split up to its share of `total`."""
+    free = [record for record in drawable if record.id not in placed]
+    sizes = Counter(placed.values())
+
+    def lot(record: Record) -> bytes:
         # Of the id alone, so that the order of the rows doesn't matter, and captions without their images draw alike.
-        return hashlib.sha256(f"{seed}:{key}".encode(errors="backslashreplace")).digest()
+        return hashlib.sha256(f"{seed}:{record.group or record.id}".encode(errors="backslashreplace")).digest()
 
+    # By one member's lot, since the least of all their lots would put the larger groups first.
+    order = sorted(_inseparable(free, near), key=lambda group: lot(min(group, key=lambda record: str(record.id))))
     # A missing or damaged training image is skipped, whereas such an evaluation image would stop the run.
-    order = [groups[key] for key in sorted(groups, key=lot)]
     order = [group for group in order if all(record.digest for record in group)] or order
     if len(free) + sizes["val"] + sizes["test"] == total:
         order = order[:-1]  # Something must be left to train on.
     targets = {split: min(max(round(total * share), split == "val"), MOST_DRAWN) for split, share in shares.items()}
     lacking = {split: target - sizes[split] for split, target in targets.items()}
-    drawn: dict[int | str, str] = {}
+    split_of = dict(placed)
     for group in order:
         split = next((split for split, count in lacking.items() if count > 0), None)
         if split is None:
             break
         lacking[split] -= len(group)
-        drawn |= {record.id: split for record in group}
-    return drawn
+        split_of |= {record.id: split for record in group}
+    return split_of
+
+
+def _inseparable(records: Sequence[Record], near: Mapping[str, int]) -> list[list[Record]]:
+    """Returns the records in groups that are drawn whole: the data's own groups, joined by near copies."""
+    first_with: dict[Hashable, int] = {}
+    pairs = []
+    for place, record in enumerate(records):
+        pairs.append((place, first_with.setdefault(record.group or record.id, place)))
+        if record.digest in near:
+            pairs.append((place, first_with.setdefault(("near", near[record.digest]), place)))
+    groups: dict[int, list[Record]] = {}
+    for record, group in zip(records, connected_groups(len(records), np.array(pairs, int).reshape(-1, 2)), strict=True):
+        groups.setdefault(group, []).append(record)
+    return list(groups.values())

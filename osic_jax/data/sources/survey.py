@@ -1,4 +1,4 @@
-"""All that `check-data` tells of a data set."""
+"""The report that `check-data` prints."""
 
 import os
 from collections import Counter
@@ -23,6 +23,7 @@ class Report:
     examples: list[dict[str, Any]]
     splits: dict[str, dict[str, Any]]
     split_is_ours: bool
+    near_copies: int  # Pictures that are another one resized or compressed again. One of each group doesn't count.
     vocabulary: int  # Words seen `min_count` times or more in train.
     min_count: int
     problems: list[DataFault]
@@ -35,7 +36,12 @@ class Report:
 def examine(dataset: Dataset, options: DataOptions) -> Report:
     """Decodes every image and tokenizes every caption."""
     findings = check.inspect(dataset, options, SPLITS, thorough=True)
-    problems = [*dataset.problems, *(p for bad in findings.bad.values() for p in bad), *findings.copies]
+    problems = [
+        *dataset.problems,
+        *(p for bad in findings.bad.values() for p in bad),
+        *findings.copies,
+        *findings.leaks,
+    ]
     words_of = scoring_tokenizer(captions_of(dataset.splits.get("train", ())))
     counts = {split: _count_words(records, words_of, problems) for split, records in dataset.splits.items()}
     seen, train_lengths = counts.get("train", (Counter(), Counter()))
@@ -50,6 +56,12 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
         for split, (words, lengths) in counts.items()
     }
     notes = [*dataset.notes, split_note(dataset), *_remarks(findings)]
+    if near_copies := sum(len(group) - 1 for group in findings.near_copies):
+        first, second = sorted(record.image.name for record in findings.near_copies[0])[:2]
+        notes.append(
+            f"Near copies, resized or compressed again: {near_copies:,}, such as {first} and {second}. "
+            "They are not merged, and a drawn split keeps them together."
+        )
     if words_of is by_character:
         notes.append("These captions have no spaces between words, so each character counts as a word.")
     if cut := sum(count for length, count in train_lengths.items() if length > options.max_words):
@@ -67,6 +79,7 @@ def examine(dataset: Dataset, options: DataOptions) -> Report:
         [{"image": record.image.name, "captions": list(record.captions)} for record in dataset.first],
         splits,
         dataset.split_is_ours,
+        near_copies,
         len(vocabulary),
         options.min_count,
         problems,
@@ -114,7 +127,7 @@ def _image_folder(records: Sequence[Record]) -> str | None:
 def _count_words(
     records: Sequence[Record], words_of: Splitter, problems: list[DataFault]
 ) -> tuple[Counter[str], Counter[int]]:
-    """How often each word occurs, and each length of caption."""
+    """Returns how often each word occurs, and each length of caption."""
     words: Counter[str] = Counter()
     lengths: Counter[int] = Counter()
     for record in records:

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from osic_jax.escapes import printable
 from osic_jax.metrics import SCORES
 from osic_jax.runs.origins import base_models, public_name
-from osic_jax.runs.scores import notes_of, read_evaluations
+from osic_jax.runs.scores import captions_alike, notes_of, read_evaluations, read_other_evaluations
 from osic_jax.runs.trained import TrainedModel
 from osic_jax.workflows.improvement import read_improvement
 
@@ -24,18 +24,20 @@ _LICENCES = {
 
 
 def _code(text: str) -> str:
-    """A code span, in which a user's text is neither Markdown, HTML nor a link."""
+    """Returns a code span, in which a user's text is neither Markdown, HTML nor a link."""
     text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def _evaluations(model: TrainedModel) -> list[dict[str, Any]]:
-    """What `eval` has kept of these very weights and this decoding."""
-    decode = model.recipe.config.decode
-    ours = (model.step, decode.beam_size, decode.length_penalty)
-    kept = [each.scores for each in read_evaluations(model.run).values()] if model.run else []
-    return [scores for scores in kept if (scores["step"], scores["beam_size"], scores["length_penalty"]) == ours]
+    """Returns the stored scores of these very weights and this decoding, the first for each split of a data set."""
+    kept = [*read_evaluations(model.run).values(), *read_other_evaluations(model.run)] if model.run else []
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for scores in (each.scores for each in kept):
+        if scores["step"] == model.step and captions_alike(scores["settings"], model.recipe.config):
+            found.setdefault((public_name(scores["data"]), scores["split"]), scores)
+    return list(found.values())
 
 
 def _validation(model: TrainedModel) -> dict[str, Any] | None:
@@ -50,7 +52,7 @@ def _validation(model: TrainedModel) -> dict[str, Any] | None:
 
 
 def model_card(model: TrainedModel, out: Path, export_format: str, dtype: str) -> ModelCard:
-    """`model` is as `with_recovered_record` gives it, so that its record names its own origins too."""
+    """Writes the card. `model` is as `with_recovered_record` gives it, so that its record names its own origins too."""
     recipe = model.recipe
     bases = base_models(model)
     datasets = sorted(recipe.trained_on.datasets)

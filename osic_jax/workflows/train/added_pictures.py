@@ -6,8 +6,8 @@ from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.records import Dataset
 from osic_jax.runs.documents import Trust
 from osic_jax.runs.folder import RunFolder
+from osic_jax.runs.migrations import trained_on
 from osic_jax.runs.recipe import Recipe
-from osic_jax.runs.recovery import trained_on
 from osic_jax.runs.rounds import archive_round, earlier_rounds, remove_results
 from osic_jax.runs.trained import open_model
 
@@ -17,10 +17,10 @@ def takes_added_pictures(config: Config) -> bool:
 
 
 def has_added_pictures(config: Config, dataset: Dataset, stored: Recipe, run: RunFolder, trust: Trust) -> bool:
-    """Data that lacks most of the run's pictures is other data, probably given the default --workdir by mistake."""
+    """Returns whether the run's data has grown. Data that lacks most of its pictures is other data."""
     if not takes_added_pictures(config) or describe_data(dataset) == stored.data:
         return False
-    known = trained_on(open_model(run.path, trust=trust), config.data).digests
+    known = trained_on(open_model(run.path, trust=trust), config.data).pictures.keys()
     train = {record.digest for record in dataset.splits["train"] if record.digest}
     growth = {split: len(dataset.splits[split]) - was["images"] for split, was in stored.data.items()}
     # Only the count shows an added picture that the starting model was trained on.
@@ -32,7 +32,7 @@ def has_added_pictures(config: Config, dataset: Dataset, stored: Recipe, run: Ru
 
 
 def starting_model(config: Config, run: RunFolder) -> str:
-    """Where a run that doesn't resume gets its weights. A round may have stopped before its first checkpoint."""
+    """Returns the model that a new round starts from. The last round may have stopped before its first checkpoint."""
     if run.checkpoints.steps():
         return str(run.path.absolute())
     rounds = earlier_rounds(run)

@@ -5,22 +5,23 @@ from typing import Any
 from osic_jax.config import DataOptions
 from osic_jax.console import say, warn
 from osic_jax.data.records import Dataset
-from osic_jax.data.sources.dataset import open_dataset
+from osic_jax.data.sources.check import usable
+from osic_jax.data.sources.dataset import open_dataset, with_extra_train
 from osic_jax.data.sources.splits import History
 from osic_jax.errors import OsicError
 from osic_jax.runs.folder import RunFolder
+from osic_jax.runs.migrations import guess_skipped, trained_on
 from osic_jax.runs.origins import with_origins
 from osic_jax.runs.recipe import Recipe
-from osic_jax.runs.recovery import trained_on
 from osic_jax.runs.trained import TrainedModel
 from osic_jax.runs.trained_on import TrainedOn
-from osic_jax.workflows.unseen import incomplete_note, refuse_change_of_named_split
+from osic_jax.workflows.unseen import check_named_splits, incomplete_note
 
 
 def inherited_record(source: TrainedModel, options: DataOptions) -> TrainedOn:
     record = trained_on(source, options)
     if not record.complete:
-        warn(incomplete_note(source.folder.name, source.recipe.predates_records))
+        warn(incomplete_note(source))
     return with_origins(record, source)
 
 
@@ -33,11 +34,18 @@ def open_training_data(options: DataOptions, history: History) -> Dataset:
     return dataset
 
 
+def resumed_data(found: Dataset, options: DataOptions, stored: Recipe) -> Dataset:
+    """Returns the usable data of a run that resumes, with train as it began."""
+    dataset = with_extra_train(found, options, download=True)
+    return usable(dataset, options, ("train", "val"), stored.data, guess_skipped(dataset, options, stored.data))
+
+
 def check_held_out(source: TrainedModel, inherited: TrainedOn, dataset: Dataset, options: DataOptions) -> None:
-    """A drawn split has none of the source's pictures, but one that the data names may."""
+    """Checks a split that the data names for the source's pictures. A drawn split has none of them."""
     name = source.folder.name
-    refuse_change_of_named_split(name, inherited, dataset.splits["val"], dataset, options)
-    if seen := sum(record.digest in inherited.digests for record in dataset.splits.get("test", ())):
+    for note in check_named_splits(name, inherited, dataset.splits["val"], dataset, options):
+        warn(note)
+    if seen := sum(record.digest in inherited.pictures for record in dataset.splits.get("test", ())):
         warn(f"{name} was trained on {seen:,} of the test pictures, so `eval` will refuse that split.")
 
 
