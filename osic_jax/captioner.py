@@ -5,29 +5,23 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import jax
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import UInt8
 from PIL import Image
 
 from osic_jax.console import progress, warn
 from osic_jax.data.images import find_images, load_to_caption
-from osic_jax.decoding.beam import Guide
+from osic_jax.decoding.guide import Guide
 from osic_jax.decoding.policy import BANNED, Decoded
 from osic_jax.devices import explaining_out_of_memory
 from osic_jax.errors import OsicError
 from osic_jax.inference.ensemble import Ensemble, Member
-from osic_jax.inference.guidance import Guidance, Prefix, Word
-from osic_jax.inference.search import (
-    Sampling,
-    SearchOptions,
-    inference_compute,
-    make_guided_sampler,
-    make_guided_search,
-)
+from osic_jax.inference.guidance import Caption, Guidance, Prefix, Word
+from osic_jax.inference.search import Draws, Sampling, SearchOptions, inference_compute, make_search
 from osic_jax.model.layers import Compute
 from osic_jax.runs.members import open_members
 from osic_jax.runs.recipe import Recipe
@@ -59,6 +53,29 @@ class Description:
         return any(self.cuts[:1])
 
 
+@dataclass(frozen=True)
+class _Request:
+    """What one call of `describe` asks for."""
+
+    options: SearchOptions
+    n_best: int
+    prefix: Prefix
+    guide: Guide | None
+    sampling: Sampling | None
+    as_scored: bool
+
+
+def _description(image: Picture, captions: Sequence[Caption]) -> Description:
+    return Description(
+        image,
+        captions=[caption.text for caption in captions],
+        log_probs=[caption.log_prob for caption in captions],
+        words=captions[0].words,
+        confidences=[caption.confidence for caption in captions],
+        cuts=[caption.cut for caption in captions],
+    )
+
+
 def _is_one(images: Any) -> bool:
     if isinstance(images, str | os.PathLike):
         return not os.path.isdir(images)
@@ -83,12 +100,12 @@ class Captioner:
     def __init__(self, recipe: Recipe, params: dict[str, Any], others: Sequence[Member] = ()) -> None:
         self._recipe = recipe
         self._guidance = Guidance(recipe)
-        self._ensemble = Ensemble([(recipe, params), *others])
-        self._ensemble.params = jax.device_put(self._ensemble.params)
-        backbones = [group[0].backbone for group in self._ensemble.recipes]
+        self._ensemble = Ensemble([(recipe, params), *others]) if others else None
+        self._params = jax.device_put(self._ensemble.params if self._ensemble else params)
+        backbones = [group[0].backbone for group in self._ensemble.recipes] if self._ensemble else [recipe.backbone]
         self._sizes = [(backbone.image_size, backbone.resize_filter) for backbone in backbones]
         self._compute = inference_compute(recipe.config, jax.devices()[0])
-        self._searches: dict[tuple[Compute, SearchOptions, bool], Any] = {}
+        self._searches: dict[tuple[Compute, SearchOptions], Any] = {}
         self._lock = threading.RLock()  # One search fills the device, so threads lose nothing by waiting.
 
     @classmethod
@@ -124,7 +141,7 @@ class Captioner:
         no_repeat: int = 0,
         sampling: Sampling | None = None,
     ) -> Any:
-        """A caption for one picture, or a list for several. Raises OsicError for one that can't be read."""
+        """Returns a caption for one picture, or a list for several. Raises OsicError if one can't be read."""
         captions = []
         is_one = _is_one(images)
         hidden = is_one or threading.current_thread() is not threading.main_thread()
@@ -146,7 +163,7 @@ class Captioner:
         sampling: Sampling | None = None,
         as_scored: bool = False,
     ) -> Iterator[Description]:
-        """Yields for each picture in turn, readable or not, and holds one batch at a time.
+        """Yields a description of each picture in turn, readable or not. It holds one batch at a time.
 
         The beam widens to `n_best` if it is narrower. Every caption starts with `prefix`, and no run of
         `no_repeat` words comes twice in it. With `sampling`, the captions are `n_best` independent draws.
@@ -159,45 +176,25 @@ class Captioner:
         start = self._guidance.prefix(prefix)
         with self._lock:
             guide = self._guidance.guide(start, no_repeat)
-        return self._describe(_pictures(images), n_best, options, start, guide, sampling, as_scored)
+        return self._describe(_pictures(images), _Request(options, n_best, start, guide, sampling, as_scored))
 
-    def _describe(
-        self,
-        pictures: Iterator[Picture],
-        n_best: int,
-        options: SearchOptions,
-        prefix: Prefix,
-        guide: Guide | None,
-        sampling: Sampling | None,
-        as_scored: bool,
-    ) -> Iterator[Description]:
-        counter = itertools.count()
+    def _describe(self, pictures: Iterator[Picture], request: _Request) -> Iterator[Description]:
+        numbered = enumerate(pictures)
         size = 0
         with ThreadPoolExecutor() as pool, explaining_out_of_memory("Try a narrower beam."):
-            while batch := list(itertools.islice(pictures, self._recipe.config.decode.batch_size)):
-                loaded = list(pool.map(self._load, batch))
-                rows: Iterator[Any] = iter(())
-                numbered = zip(loaded, counter, strict=False)
-                if readable := [(item, number) for item, number in numbered if isinstance(item, list)]:
+            while batch := dict(itertools.islice(numbered, self._recipe.config.decode.batch_size)):
+                loaded = dict(zip(batch, pool.map(self._load, batch.values()), strict=True))
+                readable = {number: pixels for number, pixels in loaded.items() if isinstance(pixels, list)}
+                captions = {}
+                if readable:
                     # Padded to a size already compiled, or else to a power of two.
                     size = max(size, 1 << (len(readable) - 1).bit_length())
-                    pixels, numbers = zip(*readable, *readable[-1:] * (size - len(readable)), strict=True)
-                    by_backbone = list(map(np.stack, zip(*pixels, strict=True)))
-                    draws = (np.array(numbers), *astuple(sampling)) if sampling else ()
-                    decoded, gains = self._search(options, by_backbone, guide, draws)
-                    rows = zip(*decoded, gains, strict=True)
-                for image, item in zip(batch, loaded, strict=True):
-                    if isinstance(item, OsicError):
-                        yield Description(image, error=str(item))
-                        continue
-                    tokens, log_probs, gains = (beams[:n_best] for beams in next(rows))
-                    real = log_probs > BANNED / 2  # A tiny vocabulary may not fill the beam.
-                    yield self._description(image, prefix, tokens[real], gains[real], as_scored)
-
-    def _description(self, image, prefix, tokens, gains, as_scored):
-        read = [self._guidance.read(prefix, *row, as_scored) for row in zip(tokens, gains, strict=True)]
-        texts, words, cuts, log_probs, confidences = map(list, zip(*read, strict=True))
-        return Description(image, texts, log_probs, words=words[0], confidences=confidences, cuts=cuts)
+                    captions = self._caption_batch(readable, size, request)
+                for number, image in batch.items():
+                    if number in captions:
+                        yield _description(image, captions[number])
+                    else:
+                        yield Description(image, error=str(loaded[number]))
 
     def _load(self, image: Picture) -> list[UInt8[np.ndarray, "S S 3"]] | OsicError:
         try:
@@ -205,20 +202,37 @@ class Captioner:
         except OsicError as error:
             return error
 
-    def _search(
-        self, options: SearchOptions, pixels: list[UInt8[np.ndarray, "B S S 3"]], guide: Guide | None, draws: tuple
-    ) -> tuple[Decoded, Float[np.ndarray, "B N L"]]:
-        """`draws` are the sampler's further arguments. Without any, this is beam search."""
+    def _caption_batch(
+        self, pictures: dict[int, list[UInt8[np.ndarray, "S S 3"]]], size: int, request: _Request
+    ) -> dict[int, list[Caption]]:
+        """Returns the captions of each picture, by its number. The last picture is repeated to fill `size`."""
+        numbers = np.pad(list(pictures), (0, size - len(pictures)), mode="edge")
+        by_backbone = [np.stack([pictures[number][i] for number in numbers]) for i in range(len(self._sizes))]
+        sampling = request.sampling
+        draws = Draws(numbers, sampling.temperature, sampling.top_p, sampling.seed) if sampling else None
+        decoded = self._search(by_backbone if self._ensemble else by_backbone[0], request, draws)
+
+        captions = {}
+        for number, tokens, log_probs, token_log_probs in zip(pictures, *decoded, strict=False):
+            rows = [row for row in range(request.n_best) if log_probs[row] > BANNED / 2]  # A beam may not be full.
+            captions[number] = [
+                self._guidance.read(request.prefix, tokens[row], token_log_probs[row], request.as_scored)
+                for row in rows
+            ]
+        return captions
+
+    def _search(self, pixels: Any, request: _Request, draws: Draws | None) -> Decoded:
         with self._lock:
-            key = (self._compute, options, bool(draws))
+            compute = self._compute
+            key = (compute, request.options)
             if key not in self._searches:
-                make = make_guided_sampler if draws else make_guided_search
-                self._searches[key] = make(self._ensemble.binder(self._compute), options)
-            decoded, gains = jax.device_get(self._searches[key](self._ensemble.params, pixels, guide, *draws))
+                bind = self._ensemble.binder(compute) if self._ensemble else self._recipe.blueprint(compute).bind
+                self._searches[key] = make_search(bind, request.options)
+            decoded = jax.device_get(self._searches[key](self._params, pixels, request.guide, draws))
             if np.isfinite(decoded.log_probs[:, 0]).all():
-                return decoded, gains
-            if self._compute == Compute():
+                return decoded
+            if compute == Compute():
                 raise OsicError("The model gives no finite scores, so its training must have diverged.")
-            warn(f"The model overflows {self._compute.dtype}, so it runs in float32.")
+            warn(f"The model overflows {compute.dtype}, so it runs in float32.")
             self._compute = Compute()
-            return self._search(options, pixels, guide, draws)
+            return self._search(pixels, request, draws)

@@ -19,6 +19,7 @@ Step = Callable[[Any, Int[Array, "B N"], Int[Array, ""], Int[Array, "B N L"]], t
 class Decoded(NamedTuple):
     tokens: Int[Array, "B N L"]  # Words, then END, then PAD. A caption of L words has no END.
     log_probs: Float[Array, "B N"]
+    token_log_probs: Float[Array, "B N L"]  # 0 for a prefix and for padding.
 
 
 class DecodingTask(NamedTuple):

@@ -1,4 +1,4 @@
-"""One or more models as one, which a search can't tell from a single model."""
+"""Several models behind one model's interface. At each step their probabilities are averaged."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ def _share_a_backbone(one: Member, other: Member) -> bool:
 
 
 class Ensemble:
-    """Its members have one tokenizer, and the first one's config says how they decode."""
+    """Groups models by backbone. They must share a tokenizer, and the first one's config says how they decode."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         groups: list[list[Member]] = []
@@ -42,11 +42,13 @@ class Ensemble:
         self.recipes = [[recipe for recipe, _ in group] for group in groups]
         self.params = [[dict(params) for _, params in group] for group in groups]
 
-    def binder(self, compute: Compute) -> Callable[[list[list[Params]]], "Bound"]:
+    def binder(self, compute: Compute) -> Callable[[list[list[Params]]], "EnsembleModel"]:
+        """Returns the function from `params` to a model, as a blueprint's `bind` is for a single one."""
         blueprints = [[recipe.blueprint(compute) for recipe in group] for group in self.recipes]
 
-        def bind(params: list[list[Params]]) -> Bound:
-            return Bound(self.recipes, jax.tree.map(lambda blueprint, own: blueprint.bind(own), blueprints, params))
+        def bind(params: list[list[Params]]) -> EnsembleModel:
+            models = jax.tree.map(lambda blueprint, own: blueprint.bind(own), blueprints, params)
+            return EnsembleModel(self.recipes, models)
 
         return bind
 
@@ -76,8 +78,8 @@ class _MeanDecoder:
         return jax.nn.logsumexp(each, axis=0) - math.log(len(logits)), list(caches)
 
 
-class Bound:
-    """An ensemble with its weights."""
+class EnsembleModel:
+    """An ensemble with its weights, which has a model's `read` and `decoder`."""
 
     def __init__(self, recipes: list[list[Recipe]], models: list[list[OSIC]]) -> None:
         self._recipes = recipes
@@ -86,7 +88,7 @@ class Bound:
         self.decoder = _MeanDecoder(decoders, recipes[0][0].tokenizer.special)
 
     def read(self, inputs: Sequence[UInt8[Array, "B S S 3"] | Sights]) -> list[Any]:
-        """From each backbone's pixels, or the features that all of its models take."""
+        """Encodes the images for each member. `inputs` has each backbone's pixels, or its cached features."""
         images = []
         for recipes, models, own in zip(self._recipes, self._models, inputs, strict=True):
             sights = None if isinstance(own, Sequence) else models[0].sights(own)

@@ -16,8 +16,7 @@ import tokenizers
 from jaxtyping import Float, Int, UInt8, UInt32
 
 from osic_jax.console import warn
-from osic_jax.decoding.beam import Guide
-from osic_jax.decoding.word_rules import Kind, Rules, WrittenText, write
+from osic_jax.decoding.guide import Guide, Kind, Rules, WrittenText, write
 from osic_jax.errors import OsicError
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.captions import as_caption, shown_caption

@@ -3,26 +3,27 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from osic_jax.config import Config
 from osic_jax.config.keys import SEED
-from osic_jax.decoding.beam import Guide, beam_search, guided_beam_search
-from osic_jax.decoding.nucleus import guided_sample
+from osic_jax.decoding.beam import beam_search
+from osic_jax.decoding.guide import Guide
 from osic_jax.decoding.policy import Decoded, DecodingTask
+from osic_jax.decoding.sampling import sample_nucleus
 from osic_jax.devices import choose_precision, compiled
 from osic_jax.errors import OsicError
-from osic_jax.inference.ensemble import Bound
+from osic_jax.inference.ensemble import EnsembleModel
 from osic_jax.model.decoder import DecoderLike
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import SpecialIds
 
-Bind = Callable[[Any], OSIC | Bound]  # From weights to a model, or to an ensemble.
+Bind = Callable[[Any], OSIC | EnsembleModel]  # From weights to a model, or to an ensemble.
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,17 @@ class Sampling:
             raise OsicError(f"The seed must be {SEED.text}, not {self.seed}.")
 
 
+class Draws(NamedTuple):
+    """A `Sampling` for one batch. It is data, so one compiled program serves every setting."""
+
+    numbers: Int[ArrayLike, "B"]  # Each picture's place among all that were given.
+    temperature: Float[ArrayLike, ""]
+    top_p: Float[ArrayLike, ""]
+    seed: Int[ArrayLike, ""]
+
+
 def inference_compute(config: Config, device: Any) -> Compute:
-    """On a card the precision is training's, so the two share a feature cache."""
+    """Returns how to compute captions. On a GPU `auto` is training's precision, so they share a feature cache."""
     asked = config.decode.precision
     if asked == "auto" and device.platform != "cpu":
         asked = config.train.precision
@@ -78,43 +88,20 @@ def decoding_task(
     return DecodingTask(step, decoder.empty_cache(image, rows, length), shape, special)
 
 
-def _task(model: Any, inputs: Array | list[Any], options: SearchOptions) -> DecodingTask:
-    if options.frozen and not isinstance(inputs, list):
-        inputs = model.features(inputs)
-    return decoding_task(model.decoder, model.read(inputs), options.special, options.max_tokens, options.beam_size)
-
-
 def make_search(bind: Bind, options: SearchOptions, sharding: Any = None) -> Any:
-    """A compiled `search(params, pixels or features) -> Decoded`, whose result has `sharding`."""
+    """Returns a compiled `search(params, pixels or features) -> Decoded`, whose result has `sharding`.
 
-    def search(params: Any, inputs: Array | list[Any]) -> Decoded:
-        return beam_search(_task(bind(params), inputs, options), options.length_penalty)
+    It also takes a `guide`. It is beam search, unless it is given `draws`.
+    """
+
+    def search(params: Any, inputs: Any, guide: Guide | None = None, draws: Draws | None = None) -> Decoded:
+        model: Any = bind(params)
+        if options.frozen and not isinstance(inputs, list):
+            inputs = model.features(inputs)
+        task = decoding_task(model.decoder, model.read(inputs), options.special, options.max_tokens, options.beam_size)
+        if draws is None:
+            return beam_search(task, options.length_penalty, guide)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(draws.seed), draws.numbers)
+        return sample_nucleus(task, keys, draws.temperature, draws.top_p, guide)
 
     return compiled(search, out_shardings=sharding)
-
-
-def make_guided_search(bind: Bind, options: SearchOptions) -> Any:
-    """A compiled `search(params, inputs, guide or None)`, which also gives each token's log-probability."""
-
-    def search(params: Any, inputs: Array | list[Any], guide: Guide | None) -> tuple[Decoded, Float[Array, "B N L"]]:
-        return guided_beam_search(_task(bind(params), inputs, options), options.length_penalty, guide)
-
-    return compiled(search)
-
-
-def make_guided_sampler(bind: Bind, options: SearchOptions) -> Any:
-    """As `make_guided_search`, with each picture's number among all that were given, and a `Sampling`'s fields."""
-
-    def draw(
-        params: Any,
-        inputs: Array | list[Any],
-        guide: Guide | None,
-        numbers: Int[Array, "B"],
-        temperature: Float[Array, ""],
-        top_p: Float[Array, ""],
-        seed: Int[Array, ""],
-    ) -> tuple[Decoded, Float[Array, "B N L"]]:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), numbers)
-        return guided_sample(_task(bind(params), inputs, options), keys, temperature, top_p, guide)
-
-    return compiled(draw)

@@ -15,12 +15,12 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from osic_jax.backbones.dinov2.model import Dinov2Config
 from osic_jax.config import Config
-from osic_jax.decoding.beam import guided_beam_search
-from osic_jax.decoding.nucleus import guided_sample
+from osic_jax.decoding.beam import beam_search
 from osic_jax.decoding.policy import BANNED
+from osic_jax.decoding.sampling import sample_nucleus
 from osic_jax.errors import OsicError
 from osic_jax.inference.guidance import Guidance, token_bytes
-from osic_jax.inference.search import SearchOptions, make_guided_search
+from osic_jax.inference.search import SearchOptions, make_search
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, SPECIAL_WORDS, START, UNKNOWN
@@ -56,7 +56,7 @@ def recipe_of(tokenizer, max_words=LENGTH, **decode):
 
 @functools.partial(jax.jit, static_argnames="beams")
 def search(tables, guide, beams):
-    return guided_beam_search(task(tables, beams), 1.0, guide)
+    return beam_search(task(tables, beams), 1.0, guide)
 
 
 def is_allowed(tokenizer, tokens, prefix, size):
@@ -106,7 +106,7 @@ def test_the_search_equals_brute_force(name, prefix, size):
     }
     assert 0 < len(exact) < len(rests) - 1
 
-    (tokens, log_probs), gains = jax.tree.map(lambda x: np.asarray(x)[0], search(tables, guide, WIDE))
+    tokens, log_probs, gains = jax.tree.map(lambda x: np.asarray(x)[0], search(tables, guide, WIDE))
     found = [unpadded(row) for row in tokens[log_probs > BANNED / 2]]
     assert sorted(found) == sorted(exact)
     np.testing.assert_allclose(log_probs[: len(found)], [sum(exact[caption]) for caption in found], atol=1e-4)
@@ -117,7 +117,7 @@ def test_the_search_equals_brute_force(name, prefix, size):
     while greedy not in exact:
         following = {caption[: len(greedy) + 1] for caption in exact if caption[: len(greedy)] == greedy}
         greedy = max(following, key=lambda caption: sum(gains_of(tables[0], caption)))
-    assert unpadded(np.asarray(search(tables, guide, 1)[0].tokens)[0, 0]) == greedy
+    assert unpadded(np.asarray(search(tables, guide, 1).tokens)[0, 0]) == greedy
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def test_no_array_of_a_search_grows_faster_than_the_captions_length():
         }
         recipe = Recipe(Config.of(small | {"data.max_words": max_words}), Dinov2Config(8, 1, 1, 4, 2, 2), WORDS)
         guidance, blueprint = Guidance(recipe), recipe.blueprint()
-        guided = make_guided_search(blueprint.bind, SearchOptions.of(recipe))
+        guided = make_search(blueprint.bind, SearchOptions.of(recipe))
         pixels, guide = np.zeros((2, 4, 4, 3), np.uint8), guidance.guide(guidance.prefix("a"), 2)
         return sum(sizes(guided.trace(blueprint.shapes, pixels, guide).jaxpr.jaxpr))
 
@@ -258,10 +258,10 @@ def test_samples_follow_the_models_probabilities(temperature, top_p, prefix, siz
         return {whole: each for found in following for whole, each in found.items()}
 
     def draw(guide):
-        return guided_sample(task(tables, count), jax.random.key(0)[None], temperature, top_p, guide)[0]
+        return sample_nucleus(task(tables, count), jax.random.key(0)[None], temperature, top_p, guide)
 
     expected = chances(tuple(start.tokens), 1.0)
-    tokens, log_probs = jax.device_get(jax.jit(draw)(guidance.guide(start, size)))
+    tokens, log_probs, _ = jax.device_get(jax.jit(draw)(guidance.guide(start, size)))
     found = Counter(map(unpadded, tokens[0]))
     assert found.keys() <= expected.keys() and len(found) > 5
     for caption, chance in expected.items():

@@ -55,7 +55,7 @@ def unpadded(row):
 def test_a_wide_beam_equals_brute_force(penalty):
     tables = random_tables(3)
     found = jax.device_get(beam_search(task(tables, 128), penalty))
-    for table, tokens, log_probs in zip(tables, *found, strict=True):
+    for table, tokens, log_probs in zip(tables, found.tokens, found.log_probs, strict=True):
         exact = brute_force(table)
         ranked = sorted(exact, key=lambda caption: -exact[caption] / len(caption) ** penalty)
         assert [unpadded(row) for row in tokens[: len(ranked)]] == ranked

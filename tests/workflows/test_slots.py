@@ -110,7 +110,7 @@ def test_packed_training_and_beam_search_give_the_modules_own_logits(name, rando
     def search():
         return beam_search(decoding_task(blueprint.bind(params).decoder, memory, SpecialIds(), 4, 3))
 
-    tokens, log_probs = jax.device_get(jax.jit(search)())
+    tokens, log_probs, _ = jax.device_get(jax.jit(search)())
     weights = np.exp(own_logits(tokens))
     weights[..., list(SpecialIds().banned)] = weights[:, :, 0, END] = 0
     chosen = np.take_along_axis(weights / weights.sum(-1, keepdims=True), tokens[..., None], -1)[..., 0]
