@@ -19,7 +19,7 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser, several: str) -> None:
-    """`several` says what repeating the flag means."""
+    """Adds --model and --workdir. `several` says what repeating the flag means."""
     either = parser.add_mutually_exclusive_group(required=True)
     either.add_argument("--model", action="append", metavar="MODEL", help=f"{MODEL}; {several}")
     either.add_argument("--workdir", dest="model", type=Path, metavar="DIR", help="a run's folder, in place of --model")

@@ -52,7 +52,7 @@ _LOOK_AHEAD = 200  # Bounds the quadratic cost of trying every rule at every pos
 
 
 def tokenize(caption: str) -> list[str]:
-    """Lower-cased, composed words without punctuation. Joined with spaces, they tokenize to themselves."""
+    """Returns lower-cased, composed words without punctuation. Joined with spaces, they tokenize to themselves."""
     if ". " in caption:
         caption = _SENTENCE_AFTER_LETTER.sub(r"\1", caption)
         caption = _SPACED_NUMBER.sub("\\1\0", caption)  # "no. 5" keeps its stop, so lex it as one chunk.
@@ -69,7 +69,7 @@ def tokenize(caption: str) -> list[str]:
 
 @functools.lru_cache(maxsize=1 << 16)
 def _split(chunk: str) -> tuple[str, ...]:
-    """The words of a run of lower-case text without spaces."""
+    """Returns the words of a run of lower-case text without spaces."""
     text = _ENTITY.sub(lambda match: _ENTITIES[match[1]], chunk).translate(_SPELLINGS)
     words: list[str] = []
     for part in unicodedata.normalize("NFC", text).split():  # A soft hyphen may have kept marks apart.
@@ -87,7 +87,7 @@ def _split(chunk: str) -> tuple[str, ...]:
 
 
 def _next_token(text: str, start: int) -> str:
-    """As in any lexer the longest match wins, and the earlier rule in a tie."""
+    """Returns the longest match at `start`, and the earlier rule's in a tie."""
     best, reach = text[start], start
     for rule in _rules():
         match = rule.match(text, start)
@@ -109,7 +109,7 @@ def _is_dropped(token: str) -> bool:
 
 @functools.cache
 def _rules() -> list[re.Pattern[str]]:
-    """In each rule group 1 is the token. What follows it counts towards the match, and is read again."""
+    """Returns the lexer's rules. Group 1 is the token; what follows it counts towards the match and is read again."""
     codes = itertools.chain(range(0x300, 0xFE00), range(0xFE10, 0x20000), range(0xE0100, 0xE01F0))
     marks = "".join(c for c in map(chr, codes) if unicodedata.category(c)[0] == "M")
     letter = r"[^\W\d_²³¹⁰-₎⅐-⅟]"

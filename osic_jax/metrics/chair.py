@@ -54,7 +54,7 @@ class Synonyms:
         return cls([line for line in names if line])
 
     def mentions(self, caption: str) -> list[str]:
-        """In order, with repeats. The longest phrase wins, so a hot dog is no dog."""
+        """Returns the objects named, in order and with repeats. The longest phrase wins, so a hot dog is no dog."""
         words = [self._singular.get(word, word) for word in tokenize(caption)]
         if "toilet" in words:
             words = [word for word in words if word != "seat"]
@@ -93,7 +93,7 @@ class Chair:
             )
 
     def labels(self, ids: Sequence[int | str], names: Sequence[str]) -> list[set[str]]:
-        """Each image's labelled objects. `ids` are the data's own, and `names` those of the image files."""
+        """Returns each image's labelled objects. `ids` are the data's own, and `names` those of the image files."""
         found = [self._labels.get(self._coco_id(own, PurePath(name))) for own, name in zip(ids, names, strict=True)]
         if missing := [name for name, labels in zip(names, found, strict=True) if labels is None]:
             raise OsicError(
@@ -113,7 +113,7 @@ class Chair:
     def score(
         self, captions: Sequence[str], references: Sequence[Sequence[str]], labels: Sequence[set[str]]
     ) -> dict[str, Tally]:
-        """In percent: CHAIRs of the captions, and CHAIRi of the mentions."""
+        """Returns CHAIRs and CHAIRi, as percentages of the captions and of the mentions."""
         invented, named = [], []
         for caption, texts, labelled in zip(captions, references, labels, strict=True):
             present = labelled.union(*map(self.synonyms.mentions, texts))

@@ -90,7 +90,7 @@ class CiderD:
             self._squared_idfs.append(squared_idf)
 
     def word_ids(self, words: Sequence[str]) -> Int[np.ndarray, "V"]:
-        """The ids that `score_ids` takes. Map a whole vocabulary in one call.
+        """Returns the ids that `score_ids` takes. Map a whole vocabulary in one call.
 
         Words that no reference has match nothing. Each gets an id of its own within the call, because a
         repeated word weighs more in a caption's norm than two different ones.
@@ -101,7 +101,7 @@ class CiderD:
     def score(
         self, images: Sequence[int], candidates: Sequence[Sequence[str]], ended: Bool[np.ndarray, "n"] | None = None
     ) -> Float[np.ndarray, "n"]:
-        """The score of each tokenized candidate against the references of the image at that index."""
+        """Returns the score of each tokenized candidate against the references of the image at that index."""
         lengths = _lengths(candidates)
         filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
         ids = np.zeros(filled.shape, np.int32)
@@ -115,7 +115,7 @@ class CiderD:
         lengths: Int[np.ndarray, "n"],
         ended: Bool[np.ndarray, "n"],
     ) -> Float[np.ndarray, "n"]:
-        """`score` for padded rows of `word_ids`.
+        """Computes `score` for padded rows of `word_ids`.
 
         `lengths` leaves out the end token, and entries past it are ignored. A caption that was cut at the
         length limit has not `ended`, and gets no end token.
@@ -166,7 +166,7 @@ class CiderD:
         return (cosines * penalty * (ranks < counts)).sum(0) * (10 / _ORDERS) / counts
 
     def _look_up(self, padded: Int[np.ndarray, "L+3 n"], lengths: Int[np.ndarray, "n"]) -> Float[np.ndarray, "O L n"]:
-        """The squared idf of the n-gram that starts at each position, and 0 where none fits."""
+        """Returns the squared idf of the n-gram that starts at each position, and 0 where none fits."""
         n = len(lengths)
         longest = len(padded) - _ORDERS + 1
         fits = (np.arange(_ORDERS)[:, None] + np.arange(longest))[..., None] < lengths
@@ -203,14 +203,14 @@ class _Slots:
         return (keys.astype(np.uint32) * _GOLDEN >> self._shift).astype(np.int64)
 
     def find(self, keys: Int[np.ndarray, "keys"]) -> tuple[Int[np.ndarray, "found"], Int[np.ndarray, "found"]]:
-        """The indices of the keys that are in the table, and their slots."""
+        """Returns the indices of the keys that are in the table, and their slots."""
         slots = self._starts[self._bucket(keys)] + self._window
         hits = (self._keys[slots] == keys).ravel().nonzero()[0]
         return hits % len(keys), slots.ravel()[hits]
 
 
 def _occurrences(words: Int[np.ndarray, "L n"], others: Int[np.ndarray, "M K n"]) -> Int[np.ndarray, "O L K n"]:
-    """How often the n-gram that starts at each of `words` occurs in each of `others`."""
+    """Counts how often the n-gram that starts at each of `words` occurs in each of `others`."""
     same = (words[:, None, None] == others).view(np.uint8)
     counts = np.zeros((_ORDERS, len(words), *others.shape[1:]), np.min_scalar_type(len(others)))
     for order in range(_ORDERS):
@@ -227,5 +227,5 @@ def _lengths(captions: Sequence[Sequence[str]]) -> Int[np.ndarray, "n"]:
 
 
 def _inverse_root(squares: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-    """A vector of zeros keeps a cosine of 0."""
+    """Returns the norms from their squares, such that a vector of zeros has a cosine of 0."""
     return 1 / np.sqrt(np.where(squares > 0, squares, 1))

@@ -66,7 +66,7 @@ class ExtraMetrics:
             )
 
     def try_on(self, records: Sequence[Record]) -> None:
-        """So that a fault shows before slow work. A user's own get two images, with a reference for each caption."""
+        """Tries the metrics, so that a fault shows before slow work. A user's own get two images."""
         references = [record.captions for record in records]
         for name in ("spice", "chair"):
             if name in self._built_in and not is_english(list(chain.from_iterable(references))):
@@ -82,7 +82,7 @@ class ExtraMetrics:
     def added_to(
         self, scored: Scored, captions: Sequence[str], records: Sequence[Record], training: Iterable[str] | None = None
     ) -> Scored:
-        """`scored` with these metrics' scores. Its entry "metrics" lists which scores each name gave."""
+        """Returns `scored` with these metrics' scores. Its entry "metrics" lists which scores each name gave."""
         references = [record.captions for record in records]
         scores = dict(scored.scores)
         tallies = dict(scored.tallies)

@@ -29,7 +29,7 @@ class JavaError(OsicError):
 
 
 def _cause(log: Sequence[str]) -> str:
-    """The innermost exception. A log opens with progress, and ends with a stack trace or a general remark."""
+    """Returns the innermost exception in Java's log."""
     if thrown := [line for line in log if _THROWN.match(line)]:
         return thrown[-1]
     return next((line for line in log if line.lower().startswith("error")), log[-1] if log else "")

@@ -34,7 +34,7 @@ _SAMPLE = 2000
 
 
 def is_english(references: Sequence[str]) -> bool:
-    """True unless most of them are in another script, or have another language's words and none of English's."""
+    """Returns True unless most are in another script, or have another language's words and none of English's."""
     sample = references[:: len(references) // _SAMPLE + 1]
     signs: set[str] = set()
     foreign = in_other_script = 0

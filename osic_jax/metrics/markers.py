@@ -13,7 +13,7 @@ _MARKER = re.compile(
 
 
 def warn_of_markers(texts: Sequence[str], called: str) -> None:
-    """The text is scored as it stands, as pycocoevalcap would score it."""
+    """Warns of a model's special tokens in the texts. They are scored as they stand, as in pycocoevalcap."""
     found = [dict.fromkeys(_MARKER.findall(text)) for text in texts]
     if 2 * sum(map(bool, found)) > len(texts):
         common = Counter(marker for markers in found for marker in markers).most_common(4)

@@ -34,7 +34,7 @@ def one_line(caption: str) -> str:
 
 
 def ptb_tokenize(captions: Sequence[str]) -> list[str]:
-    """Each caption's words joined by spaces, as pycocoevalcap's PTBTokenizer gives them."""
+    """Returns each caption's words joined by spaces, as pycocoevalcap's PTBTokenizer gives them."""
     jar = Path(ptbtokenizer.__file__).with_name(ptbtokenizer.STANFORD_CORENLP_3_4_1_JAR)
     program = ["-cp", str(jar), "edu.stanford.nlp.process.PTBTokenizer", "-preserveLines", "-lowerCase"]
     with run_java(program, TOKENIZER_PATIENCE) as java:
@@ -49,7 +49,7 @@ def ptb_tokenize(captions: Sequence[str]) -> list[str]:
 
 
 def meteor(systems: Sequence[Sequence[str]], references: Sequence[Sequence[str]]) -> list[Tally]:
-    """One for each set of captions. This and the scores below take tokenized text, its words joined by spaces."""
+    """Returns METEOR for each set of captions. This and the scores below take words that are joined by spaces."""
     jar = Path(meteor_wrapper.__file__).with_name(meteor_wrapper.METEOR_JAR)
     program = ["-Xmx2G", "-jar", str(jar), "-", "-", "-stdio", "-l", "en", "-norm"]
     with run_java(program, METEOR_PATIENCE) as java:
@@ -89,7 +89,7 @@ def _meteor_formula(sums: Float[np.ndarray, "*sets 23"]) -> Float[np.ndarray, "*
 
 
 def bleu(captions: Sequence[str], references: Sequence[Sequence[str]]) -> list[Tally]:
-    """BLEU-1 to BLEU-4."""
+    """Returns BLEU-1 to BLEU-4."""
     scorer = BleuScorer(n=4)
     for caption, truths in zip(captions, references, strict=True):
         scorer += (caption, truths)

@@ -24,7 +24,7 @@ def measure_own(
     images: Sequence[Any],
     taken: Collection[str] = (),
 ) -> dict[str, dict[str, float | Tally | None]]:
-    """Each one's scores, with None for one that isn't finite."""
+    """Returns each metric's scores, with None for one that isn't finite."""
     taken = {*SCORES, *taken, "metrics"}
     gave = {}
     for component, measure in load_own(names).items():
@@ -53,7 +53,7 @@ def _is_score(value: Any, images: int) -> bool:
 
 
 def _summed_up(value: Any) -> float | Tally | None:
-    """Values for each image give the mean of those that are finite."""
+    """Returns a metric's score. If it has a value for each image, that is the mean of the finite ones."""
     if _is_number(value):
         return float(value) if math.isfinite(value) else None
     values = np.array([float(each) for each in value])

@@ -26,7 +26,7 @@ class Tally(NamedTuple):
 
     @classmethod
     def of_ratio(cls, numerators: Float[np.ndarray, "n"], denominators: Float[np.ndarray, "n"]) -> "Tally":
-        """The ratio of the two sums, which is 0 where the second is."""
+        """Tallies the ratio of the two sums, which is 0 where the second is."""
 
         def ratio(sums: Float[np.ndarray, "*sets 2"]) -> Float[np.ndarray, "*sets"]:
             return sums[..., 0] / np.where(sums[..., 1] > 0, sums[..., 1], 1)
@@ -35,7 +35,7 @@ class Tally(NamedTuple):
         return cls(float(ratio(counts.sum(0))), counts, ratio)
 
     def resampled(self, resamples: int) -> Float[np.ndarray, "resamples"]:
-        """The score of each resample of the images. The draws are seeded, and so the same for every tally."""
+        """Returns the score of each resample of the images. The draws are seeded, and the same for every tally."""
         rng = np.random.default_rng(0)
         images = len(self.counts)
         step = max(1, _DRAWN_AT_ONCE // images)
@@ -43,7 +43,7 @@ class Tally(NamedTuple):
         return np.concatenate([self.formula(_times_drawn(rng, size, images) @ self.counts) for size in sizes])
 
     def interval(self) -> list[float]:
-        """The 95% interval."""
+        """Returns the 95% interval."""
         return np.percentile(self.resampled(_INTERVAL_RESAMPLES), [2.5, 97.5]).tolist()
 
 
@@ -55,7 +55,7 @@ class Difference(NamedTuple):
 
 
 def paired_difference(ours: Tally, theirs: Tally, resamples: int = 10_000) -> Difference:
-    """Both have the same images in the same order."""
+    """Returns a paired bootstrap's difference. Both tallies have the same images in the same order."""
     differences = (ours.resampled(resamples) - theirs.resampled(resamples)).round(9)  # Rounding must not break a tie.
     low, high = np.percentile(differences, [2.5, 97.5]).tolist()
     beyond_zero = int(min((differences <= 0).sum(), (differences >= 0).sum()))

@@ -36,7 +36,7 @@ class Scored(NamedTuple):
 def score_captions(
     captions: Sequence[str], references: Sequence[Sequence[str]], tokenizer: str | None = None
 ) -> dict[str, Any]:
-    """pycocoevalcap's scores x100, for one raw caption and any number of raw references an image.
+    """Returns pycocoevalcap's scores x100, for one raw caption and any number of raw references an image.
 
     Where Java is missing, fails or hangs, a warning says so, METEOR is None and "tokenizer" may be "osic".
     "notes" says in sentences where the language or `tokenizer` has changed the method.

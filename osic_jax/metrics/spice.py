@@ -40,7 +40,7 @@ def corenlp_jars() -> list[Path]:
 
 
 def spice(captions: Sequence[str], references: Sequence[Sequence[str]]) -> float:
-    """From raw captions, x100, to the one decimal that the jar prints.
+    """Returns SPICE of raw captions, x100, to the one decimal that the jar prints.
 
     It writes its file of unrounded scores through a JavaScript engine, which Java has not had since version 15.
     """

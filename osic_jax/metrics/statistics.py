@@ -14,7 +14,7 @@ _DANGLING_BEFORE_ON = frozenset(
 
 
 def has_bad_ending(words: Sequence[str]) -> bool:
-    """Whether a caption stops mid-phrase, as in "a man with a" or "a cat sitting on"."""
+    """Returns whether a caption stops mid-phrase, as in "a man with a" or "a cat sitting on"."""
     if len(words) > 1 and words[-1] == "on":
         return words[-2] in _DANGLING_BEFORE_ON
     return len(words) > 0 and words[-1] in BAD_LAST_WORDS
@@ -23,7 +23,7 @@ def has_bad_ending(words: Sequence[str]) -> bool:
 def caption_statistics(
     captions: Sequence[Sequence[str]], training_captions: Iterable[Sequence[str]] | None
 ) -> dict[str, float | None]:
-    """`bad_endings` and `novel_captions` are in percent. A mean over no captions is None."""
+    """Returns the statistics, with `bad_endings` and `novel_captions` in percent. A mean of nothing is None."""
 
     def mean(values: Iterable[float]) -> float | None:
         return sum(values) / len(captions) if captions else None

@@ -18,17 +18,13 @@ _REPORT_PUNCTUATION = re.compile(r"""[!"%&'()*+,./:;<=>?@\[\\\]^_{}]""")
 
 
 def _as_r2gen(report: str) -> list[str]:
-    """The form that R2Gen gives IU X-ray's reports: lower case, and no punctuation but hyphens and sentences' stops."""
+    """Cleans a report as R2Gen does: lower case, and no punctuation but hyphens and sentences' stops."""
     unnumbered = _LIST_NUMBER.sub(lambda match: ". " if match[1] else "", re.sub(r"\.+", ".", report))
     sentences = unnumbered.strip().lower().split(". ") if report.strip() else []
     return [word for sentence in sentences for word in (*_REPORT_PUNCTUATION.sub("", sentence).split(), ".")]
 
 
 _ON_REQUEST: dict[str, Splitter] = {"none": str.split, "r2gen": _as_r2gen}
-
-
-def is_by_character(references: Sequence[str], *systems: Sequence[str]) -> bool:
-    return scoring_tokenizer(references, *systems) is by_character
 
 
 def split_into_units(
@@ -59,6 +55,6 @@ def split_into_units(
 
 
 def _letters(text: str) -> int:
-    """How many letters and marks there are from Greek on, less the selectors that follow emoji."""
+    """Counts the letters and marks from Greek on, less the selectors that follow emoji."""
     composed = unicodedata.normalize("NFC", text.lower())
     return sum(c > "\u036f" and c != "\ufe0f" and unicodedata.category(c)[0] in "LM" for c in composed)

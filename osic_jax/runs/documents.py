@@ -46,7 +46,7 @@ def write_document(file: Path, content: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def unless_edited(file: Path) -> Iterator[None]:
-    """Around code that takes a document's fields as they were written."""
+    """Turns an error in using a document's fields into one that says that the file was edited or damaged."""
     try:
         yield
     except (OsicError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -55,7 +55,7 @@ def unless_edited(file: Path) -> Iterator[None]:
 
 
 def as_text(value: Any) -> str:
-    """For a document's field, within `unless_edited`."""
+    """Returns a document's field, or raises TypeError if it is not text."""
     if not isinstance(value, str):
         raise TypeError(f"{value!r:.40} is not text")
     return value
@@ -70,7 +70,7 @@ def require_trust(code: Collection[str], trust: Trust, folder: Path) -> None:
 
 
 def require_trust_in_reader(config: Config, overrides: Mapping[str, Any], trust: Trust, folder: Path) -> None:
-    """A reader that the user has just named among the `overrides` needs no further consent."""
+    """Raises unless the config's reader is trusted, or the user has just named it among the `overrides`."""
     require_trust(config.code("data") - Config.of(overrides).code(), trust, folder)
 
 
@@ -79,7 +79,7 @@ def _digest(tokenizer: Mapping[str, Any]) -> str:
 
 
 def read_config(folder: Path) -> Config:
-    """Imports none of the code that it names."""
+    """Reads a stored config, and imports none of the code that it names."""
     stored = read_document(folder / "config.json")
     with unless_edited(folder / "config.json"):
         return Config.of(migrate_config(flatten(stored["config"])))

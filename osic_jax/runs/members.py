@@ -28,7 +28,7 @@ def open_members(
     backbone: ModelName | None = None,
     for_data: bool = False,
 ) -> list[TrainedModel]:
-    """As `open_model`, for one or several. The data is the first one's."""
+    """Opens one model or several, as `open_model` does. `for_data` applies to the first alone."""
     names = [models] if models is None or isinstance(models, str | os.PathLike) else list(models)
     if not names:
         raise OsicError("The list of models is empty.")

@@ -48,8 +48,5 @@ def scoring_tokenizer(references: Sequence[str], *systems: Sequence[str]) -> Spl
     return tokenize_turkish if is_turkish(references) else tokenize
 
 
-splitter = scoring_tokenizer
-
-
 def close_gaps(text: str) -> str:
     return re.sub(f"(?<=[{UNSPACED}]) | (?=[{UNSPACED}])", "", text)

@@ -32,7 +32,7 @@ class Coverage(NamedTuple):
 
 
 def whole_split(dataset: Dataset, split: str | None, source: str, ids: Collection[_Id] = ()) -> Coverage:
-    """`split` is a split's name or "all". If it is None, those that hold `ids` are meant."""
+    """Returns all of `split`, which is a split's name or "all". None means the splits that hold `ids`."""
     names = _choose_splits(dataset, set(ids), split, source)
     label = "all" if len(names) == len(dataset.splits) and split in (None, "all") else "+".join(names)
     train = [] if "train" in names else dataset.splits.get("train", [])
@@ -42,7 +42,7 @@ def whole_split(dataset: Dataset, split: str | None, source: str, ids: Collectio
 def cover(
     captions: Collection[_Id], path: Path, dataset: Dataset, source: str, split: str | None, subset: bool
 ) -> Coverage:
-    """The images to score, of those that the file at `path` has `captions` for."""
+    """Returns the images to score, of those that the file at `path` has `captions` for."""
     whole = whole_split(dataset, split, source, captions)
     expected = whole.records
     label = whole.label
@@ -77,7 +77,7 @@ def warn_of_doubts(dataset: Dataset, label: str, source: str) -> None:
 
 
 def require_same_images(ids: Mapping[str, set[_Id]]) -> None:
-    """Of several results files, by name."""
+    """Raises unless all results files cover the same images. `ids` has each file's, by its name."""
     for first, other in itertools.pairwise(ids):
         sides = ((first, ids[first] - ids[other]), (other, ids[other] - ids[first]))
         if extra := [f"\nOnly {name} has {_some(sorted(own, key=str))}." for name, own in sides if own]:
@@ -85,7 +85,7 @@ def require_same_images(ids: Mapping[str, set[_Id]]) -> None:
 
 
 def _records(dataset: Dataset, splits: Iterable[str]) -> list[Record]:
-    """Each image once, even if it is in both val and test."""
+    """Returns each image once, even if it is in both val and test."""
     return list({record.id: record for split in splits for record in dataset.splits[split]}.values())
 
 
@@ -107,7 +107,7 @@ def _choose_splits(dataset: Dataset, ids: set[_Id], split: str | None, source: s
 def match_results(
     files: Mapping[str, Sequence[Result]], dataset: Dataset, source: str
 ) -> tuple[Dataset, dict[str, dict[_Id, str]]]:
-    """The data to score against, and each file's captions under the ids of its records.
+    """Returns the data to score against, and each file's captions under the ids of its records.
 
     Copies are one picture if the files have one caption for each picture of some splits, as `eval` writes them.
     Any other file follows the data's own names, so each copy is scored against its own references.
@@ -124,7 +124,7 @@ def match_results(
 
 
 def _match(results: Sequence[Result], path: Path, dataset: Dataset, source: str) -> dict[_Id, str]:
-    """Each result's caption under the id of its record."""
+    """Returns each result's caption under the id of its record."""
     names = [result.image_id for result in results]
     records = _records(dataset, dataset.splits)
     captioned = {record.id for record in records}
@@ -175,7 +175,7 @@ def _by_id_or_name(names: Sequence[str], records: Sequence[Record]) -> list[list
 
 
 def _by_stem(names: Sequence[str], records: Sequence[Record]) -> list[list[_Id]]:
-    """Other toolkits name an image by its file name less the suffix, or by the COCO id in that name."""
+    """Matches file names less their suffix, or the COCO id in a name, as other toolkits write them."""
     by_stem = _index(records, lambda record: _file_name(record).rpartition(".")[0])
     by_number = _index(records, lambda record: id_in_name(_file_name(record)))
     by_stem |= {str(number): ids for number, ids in by_number.items() if number is not None}
@@ -195,7 +195,7 @@ def _index(records: Sequence[Record], key: Callable[[Record], Any]) -> dict[Any,
 
 
 def _plain(name: str) -> str:
-    """The same on Windows, which has backslashes, and on macOS, which decomposes accents."""
+    """Returns a name that is the same on Windows, which has backslashes, and on macOS, which decomposes accents."""
     return unicodedata.normalize("NFC", name.strip().replace("\\", "/"))
 
 

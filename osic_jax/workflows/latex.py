@@ -21,7 +21,7 @@ _ESCAPES = str.maketrans(
 
 
 def tabular(header: Sequence[str], rows: Sequence[Sequence[str]], note: str) -> str:
-    """It needs no package. `note` becomes a comment."""
+    """Returns a LaTeX tabular that needs no package. `note` becomes a comment."""
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(printable(cell).translate(_ESCAPES) for cell in cells) + r" \\"

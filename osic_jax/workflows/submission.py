@@ -43,7 +43,7 @@ def write_submission(data: Path, out: Path, caption_images: Callable[[Sequence[R
 
 
 def _reserve(out: Path) -> Path:
-    """A new file beside `out`, which proves that we can write there."""
+    """Makes a new file beside `out`, which proves that we can write there."""
     partial = fresh_partial_beside(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

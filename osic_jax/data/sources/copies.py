@@ -32,7 +32,7 @@ def _merged(copies: list[Record]) -> list[Record]:
 
 
 def is_only_a_row(record: Record) -> bool:
-    """Whether the picture is in a shard, without a number of its own. There a copy is just a further caption.
+    """Returns whether the picture is in a shard, without a number of its own. There a copy is a further caption.
 
     In a val or test split that the data names, any other copy counts, as it does in published scores.
     """

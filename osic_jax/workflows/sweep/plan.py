@@ -74,7 +74,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_overrides(row: Any) -> Values:
-    """A mapping, flat or nested, or a list of KEY=VALUE as on the command line."""
+    """Reads overrides from a mapping, flat or nested, or a list of KEY=VALUE as on the command line."""
     if isinstance(row, Mapping | ConfigDict):
         return flatten(row)
     if isinstance(row, list | tuple) and all(isinstance(item, str) and "=" in item for item in row):
@@ -91,7 +91,7 @@ def _as_figure(paper: Any) -> float | None:
 
 
 def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
-    """Each row's checked overrides and its published figure, the baseline's first."""
+    """Returns each row's checked overrides and its published figure, the baseline's first."""
     path = _find(name)
     is_program = path.suffix == ".py"
     try:
@@ -117,7 +117,7 @@ def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
 
 
 def _identity(config: Config) -> tuple[Config, frozenset[str]]:
-    """Without layers, a refiner's mode makes no difference. A key that SCST is given is one it doesn't inherit."""
+    """Returns what tells two runs apart. A refiner without layers has no mode, and SCST's given keys count."""
     ddr = config.model.ddr if config.model.ddr.layers else DDROptions(layers=0)
     explicit = config.explicit if config.train.stage.continues else frozenset()
     return replace(config, model=replace(config.model, ddr=ddr)), explicit
@@ -126,7 +126,7 @@ def _identity(config: Config) -> tuple[Config, frozenset[str]]:
 def plan_sweep(
     sweep: str, config: ConfigDict, overrides: Values, seeds: Sequence[int], split: str | None
 ) -> tuple[Plan, dict[str, Values]]:
-    """Also gives each run's overrides, by folder. A row's own come on top of the common ones."""
+    """Returns the plan, and each run's overrides by folder. A row's own come on top of the common ones."""
     rows = []
     by_folder: dict[str, Values] = {}
     folders: dict[Any, str] = {}

@@ -64,7 +64,7 @@ def _finished(folders: Sequence[Path], split: str | None) -> list[Finished]:
 
 
 def differences(ours: Sequence[Evaluation], theirs: Sequence[Evaluation]) -> dict[str, Difference]:
-    """Over images, each one's value being its mean over seeds. Empty unless all were scored alike."""
+    """Returns paired differences of the images' means over seeds, or none unless all were scored alike."""
     both = [*ours, *theirs]
     if not (ours and theirs) or len({(frozenset(e.cider), e.scores["tokenizer"]) for e in both}) > 1:
         return {}
@@ -79,7 +79,7 @@ def differences(ours: Sequence[Evaluation], theirs: Sequence[Evaluation]) -> dic
 
 
 def gather(workdir: Path, without: Container[str] = (), trust: Trust = False) -> list[Result]:
-    """A run that has just failed is to be left out: what its folder holds may be another config's."""
+    """Returns each row's result. `without` names failed runs, whose folders may hold another config's scores."""
     plan = Plan.read(workdir)
     finished = [_finished([workdir / f for f in row.runs if f not in without], plan.split) for row in plan.rows]
     scored = [[each.evaluation for each in runs] for runs in finished]

@@ -25,7 +25,7 @@ _PARTS = ("difference", "difference_low", "difference_high", "difference_p")
 
 
 def _record(result: Result, own: Sequence[str], paired: Sequence[str]) -> dict[str, Any]:
-    """`own` are the scores that `--metrics` added, and `paired` those of them that have intervals."""
+    """Returns the table's columns. `own` are the scores that `--metrics` added, and `paired` those with intervals."""
     missing = (None, None, None, None)
     difference, low, high, p = result.differences.get("CIDEr", missing)
     return {
