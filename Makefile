@@ -71,9 +71,10 @@ gpu-check: install
 gpu-plan: $(call stamp,PLAN_)
 	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 $(PLAN_BIN)/python benchmarks/gpu_plan.py $(out)
 
-# Builds the wheel, installs it in a new environment outside the clone, and uses it there.
+# Builds the wheel, installs it in a new environment outside the clone, and uses it there. Then it does the same
+# on Python 3.11, with every dependency at its lower bound.
 wheel-check:
-	PYTHON="$(PYTHON)" tests/check_wheel.sh
+	PYTHON="$(PYTHON)" OLDEST_PYTHON="$$(.ci/find-python 3.11)" tests/check_wheel.sh
 
 docs: install
 	$(BIN)/python -m osic_jax.cli.reference > docs/reference.md

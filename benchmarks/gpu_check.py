@@ -26,7 +26,7 @@ import workload
 from PIL import Image
 from rig import Rig, recipe_of
 
-from osic_jax import SwinConfig, train
+from osic_jax import ModelInput, SwinConfig, train
 from osic_jax.cli.process import reuse_freed_memory
 from osic_jax.data.records import Dataset, ImageFile, Record
 from osic_jax.devices import choose_precision, compiled, describe_devices
@@ -65,7 +65,8 @@ def loss_and_gradients(compute: Compute, device: Any) -> dict[str, np.ndarray]:
 
     def loss(params: Any, pixels: Any) -> Any:
         model, key = blueprint.bind(params), jax.random.key(0)
-        logits = model.decoder(model.read(pixels, key), tokens[:, :-1], np.indices((2, 12))[1], key)
+        encoded = model.read(ModelInput(pixels=pixels), key)
+        logits = model.logits(encoded, tokens[:, :-1], np.indices((2, 12))[1], key, unpacked=(1, 12))
         return cross_entropy(logits, tokens[:, 1:]).sum()
 
     arguments = jax.device_put((params, workload.pixels(2, CHECKED.image_size)), device)
@@ -129,7 +130,7 @@ def time_loop(overrides: dict[str, str], folder: Path) -> dict[str, Any]:
     ]
     dataset = Dataset("generated", {"train": records, "val": records[:8]})
     start = Checkpoint(0, rig.params(may_end=True), {}, {})
-    Loop(Setup(rig.recipe, dataset, rig.schedule, rig.layout, start, is_resumed=False), RunFolder(folder / "run")).run()
+    Loop(Setup(rig.recipe, dataset, rig.schedule, rig.mesh, is_resumed=False), start, RunFolder(folder / "run")).run()
     last = read_metrics(folder / "run")[-1]
     return {
         "ok": last["loss"] is not None,

@@ -20,7 +20,7 @@ from jax.experimental import topologies
 from rig import Rig
 from workload import DECODED_WORDS
 
-from osic_jax.devices import Layout
+from osic_jax.devices import DeviceMesh
 from osic_jax.inference.search import SearchOptions, inference_compute, make_search
 from osic_jax.model.kernels import fused_attention
 
@@ -48,8 +48,8 @@ def in_place_of_the_reward(_: Any, result: Any, images: jax.Array, pieces: list[
     return jax.lax.optimization_barrier(tokens.cumsum(-1)[..., -result.shape[-1] :].astype(result.dtype))
 
 
-def trace(case: str, overrides: dict[str, str], layout: Layout, memory: float) -> tuple[Any, dict[str, Any]]:
-    rig = Rig(CONFIGS[case], overrides, layout=layout, memory=memory)
+def trace(case: str, overrides: dict[str, str], mesh: DeviceMesh, memory: float) -> tuple[Any, dict[str, Any]]:
+    rig = Rig(CONFIGS[case], overrides, mesh=mesh, memory=memory)
     if case != "beam":
         plan = rig.trainer.plan
         picked = {
@@ -58,9 +58,9 @@ def trace(case: str, overrides: dict[str, str], layout: Layout, memory: float) -
             "estimate_gb": round(plan.estimate / 1e9, 1),
         }
         return rig.traced(), {"precision": rig.trainer.compute.dtype, **picked}
-    compute = inference_compute(rig.config, layout.device)
+    compute = inference_compute(rig.config, mesh.device)
     blueprint, inputs = rig.recipe.blueprint(compute), rig.inputs.load(range(rig.config.decode.batch_size))
-    search = make_search(blueprint.bind, SearchOptions.of(rig.recipe), layout.whole)
+    search = make_search(blueprint.bind, SearchOptions.of(rig.recipe), mesh.whole)
     return search.trace(*rig.abstract((blueprint.shapes, inputs))), {"precision": compute.dtype}
 
 
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels")
     args = parser.parse_args()
     jax.devices()  # Loads the CUDA plug-in.
-    layout = Layout(devices=topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices)
+    mesh = DeviceMesh(devices=topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x1").devices)
     fused_attention.works = lambda *_: True  # There is no card to try a kernel on.
     jax.pure_callback = in_place_of_the_reward
     results: dict[str, Any] = {"jax": jax.__version__, "card_gb": args.card_gb}
@@ -99,7 +99,7 @@ def main() -> None:
             (), (), abstract_device=jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
         )
         with jax.sharding.use_abstract_mesh(card) if "pallas" in overrides.values() else contextlib.nullcontext():
-            traced, picked = trace(case, overrides, layout, JAX_SHARE * args.card_gb * 2**30)
+            traced, picked = trace(case, overrides, mesh, JAX_SHARE * args.card_gb * 2**30)
             program = traced.lower().compile()
         seconds, memory = cpu_seconds() - start, program.memory_analysis()
         kernels = hlo.kernels(program.as_text(), DECODED_WORDS)

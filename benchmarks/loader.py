@@ -16,7 +16,7 @@ from shards import distinct, write_parquet, write_webdataset
 
 from osic_jax.config import DataOptions
 from osic_jax.data.images import find_images
-from osic_jax.data.pipeline import Pixels, TrainingBatches
+from osic_jax.data.pipeline import Inputs, Pixels, TrainingBatches
 from osic_jax.data.records import ImageSource
 from osic_jax.data.sources.dataset import open_dataset
 
@@ -43,7 +43,7 @@ def compare(sources: dict[str, list[ImageSource]], size: int) -> None:
     for step in range(BATCHES):
         for name, images in sources.items():
             start = time.process_time()
-            TrainingBatches(Pixels(images, size), len(images), BATCH, seed=0, augment=True)(step)
+            TrainingBatches(Inputs([Pixels(images, size, augment=True)]), len(images), BATCH, seed=0)(step)
             seconds[name].append(time.process_time() - start)
     rates = {name: BATCH / statistics.mean(times[1:]) for name, times in seconds.items()}
     for name, rate in rates.items():

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from osic_jax.backbones import load_pretrained
 from osic_jax.data.images import load_image
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
+from osic_jax.pretrained.backbones import load_pretrained
 
 
 def main() -> None:

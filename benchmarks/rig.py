@@ -8,19 +8,22 @@ import jax
 import numpy as np
 import workload
 
-from osic_jax.backbones import architecture_named
 from osic_jax.config import load_config, resolve
 from osic_jax.config.inheritance import inherit
-from osic_jax.data.pipeline import Batch
-from osic_jax.devices import Layout
-from osic_jax.model.backbone import BackboneConfig
-from osic_jax.model.paths import HEAD
+from osic_jax.data.pipeline import Batch, Inputs
+from osic_jax.data.records import ImageFile, Record
+from osic_jax.devices import DeviceMesh
+from osic_jax.model.inputs import ModelInput
+from osic_jax.model.parameters import HEAD
+from osic_jax.model.protocols import BackboneConfig
+from osic_jax.pretrained.backbones import architecture_named
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.vision_language import vision_language_recipe
 from osic_jax.text.tokens import END
+from osic_jax.training.inputs import RunInputs, training_batches
 from osic_jax.training.schedule import Schedule
-from osic_jax.training.state import TrainState
+from osic_jax.training.state import Frozen, TrainState
 from osic_jax.training.trainer import Trainer
 
 
@@ -33,14 +36,15 @@ def recipe_of(name: str, overrides: Mapping[str, Any] | None = None, backbone: B
 
 
 @dataclass(frozen=True)
-class _Generated:
-    recipe: Recipe
+class _Generated(Inputs):
+    recipe: Any = None
 
-    def load(self, indices: Sequence[int], seeds: object = None) -> Any:
+    def load(self, indices: Sequence[int], seed: int | None = None, epoch: int = 0) -> ModelInput:
         model = self.recipe.model
-        if self.recipe.config.model.backbone.frozen:
-            return workload.features(len(indices), model.feature_shapes)
-        return workload.pixels(len(indices), model.backbone.image_size)
+        inputs = self.recipe.model_input(workload.pixels(len(indices), model.backbone.image_size))
+        if model.frozen_backbone:
+            return inputs._replace(pixels=None, features=workload.features(len(indices), model.feature_shapes))
+        return inputs
 
 
 class Rig:
@@ -49,28 +53,31 @@ class Rig:
         name: str,
         overrides: Mapping[str, Any] | None = None,
         backbone: BackboneConfig | None = None,
-        layout: Layout | None = None,
+        mesh: DeviceMesh | None = None,
         memory: float | None = None,
     ) -> None:
         self.recipe = recipe_of(name, overrides, backbone)
-        self.layout = layout or Layout()
+        self.mesh = mesh or DeviceMesh()
         self.config = self.recipe.config
-        self.inputs = _Generated(self.recipe)
+        self.inputs = _Generated(views=(), recipe=self.recipe)
         self.schedule = Schedule.of(self.config, workload.COCO_IMAGES)
         self.references = [list(map(" ".join, image)) for image in workload.generate(2000)]
         if self.recipe.language_model:
             self.references = workload.english(2000)
-        self.frozen: dict[str, Any] = {}
-        self.trainer = Trainer(self.recipe, self.references, self.schedule, self.layout, memory or self.layout.memory())
-        self.batches = self.trainer.batches(self.inputs)
+        self.frozen = Frozen({}, {})
+        records = [Record(number, ImageFile(""), tuple(texts)) for number, texts in enumerate(self.references)]
+        self.trainer = Trainer(self.recipe, records, self.schedule, self.mesh, memory or self.mesh.memory())
+        self.batches = training_batches(self.trainer, RunInputs(self.inputs, self.inputs, {}))
 
-    def params(self, may_end: bool = False) -> dict[str, np.ndarray]:
+    def params(self, may_end: bool = False, with_backbone: bool = False) -> dict[str, np.ndarray]:
         """Unless captions `may_end`, each runs to `data.max_words`."""
         rng = np.random.default_rng(0)
         shapes = self.trainer.blueprint.shapes
+        if self.trainer.backbone_is_frozen and not with_backbone:
+            shapes = HEAD.select(shapes)
         params = {
             path: 0.02 * rng.standard_normal(like.shape, np.float32) + np.float32(path.endswith(".scale"))
-            for path, like in (HEAD.select(shapes) if self.trainer.backbone_is_frozen else shapes).items()
+            for path, like in shapes.items()
         }
         if not self.recipe.language_model:  # Among its 49,280 tokens, random weights hardly ever choose the end.
             params["decoder.word_bias"][END] = 0 if may_end else -1e4
@@ -78,21 +85,21 @@ class Rig:
 
     def state(self, may_end: bool = False) -> TrainState:
         params = self.params(may_end)
-        self.frozen = self.layout.put_state(self.trainer.frozen(params))
-        return self.layout.put_state(self.trainer.first_state(Checkpoint(0, params, {}, {})))
+        self.frozen = self.mesh.put_state(Frozen(self.trainer.frozen(params), {}))
+        return self.mesh.put_state(self.trainer.first_state(Checkpoint(0, params, {}, {})))
 
     def batch(self, number: int = 0) -> Batch:
-        return self.trainer.put(self.batches(number), {})
+        return self.mesh.put_share(self.batches(number), axis=1)
 
     def step(self, state: TrainState, batch: Batch) -> TrainState:
         return self.trainer.step(state, self.frozen, batch)
 
     def abstract(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.layout.whole), tree)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.mesh.whole), tree)
 
     def traced(self, number: int = 0) -> Any:
         """The step for that batch, with nothing allocated."""
         batch = self.batches(number)
         batch = batch._replace(images=np.int32(batch.images))
-        frozen = HEAD.select(self.trainer.frozen(self.trainer.blueprint.shapes))
+        frozen = Frozen(HEAD.select(self.trainer.frozen(self.trainer.blueprint.shapes)), {})
         return self.trainer.step.trace(*self.abstract((self.trainer.abstract_state, frozen, batch)))

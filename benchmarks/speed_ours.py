@@ -1,6 +1,5 @@
 """Our side of `speed.py`: the steps that training and evaluation run."""
 
-import dataclasses
 import statistics
 import time
 from typing import Any
@@ -11,10 +10,10 @@ import workload
 from rig import Rig
 from workload import DECODED_WORDS, Work
 
-from osic_jax import SwinConfig
+from osic_jax import Captioner, SwinConfig
 from osic_jax.cli.process import reuse_freed_memory
 from osic_jax.devices import choose_precision, describe_devices
-from osic_jax.inference.features import extraction_batch_size, extractor
+from osic_jax.inference.features import FeatureExtractor, extraction_batch_size
 from osic_jax.inference.search import SearchOptions, make_search
 
 reuse_freed_memory()  # As the command line does.
@@ -112,17 +111,30 @@ def beam(setting: dict[str, Any]) -> Work:
 
 
 def features(setting: dict[str, Any]) -> Work:
-    rig = Rig("cpu_xe", {"model.backbone.frozen": False})
-    work = _call(extractor(rig.trainer.blueprint), rig.params(), rig.inputs.load(range(setting["batch"])))
-    return work._replace(steps=setting["batch"])
+    rig = Rig("cpu_xe")
+    params = rig.params(with_backbone=True)
+    extractor = FeatureExtractor(rig.recipe, rig.trainer.compute, params)
+    pixels = workload.pixels(setting["batch"], rig.recipe.backbone.image_size)
+    flops = hlo.flops(jax.make_jaxpr(extractor)(pixels), DECODED_WORDS)
+    return Work(lambda: jax.device_get(extractor(pixels)), setting["batch"], flops)
 
 
 def vlm_caption(setting: dict[str, Any]) -> Work:
-    settings = {"model.decoder.lora_rank": 0, "model.backbone.frozen": False, "decode.beam_size": 1}
-    rig = Rig("finetune_vlm", settings | _PLAIN | {"data.max_words": DECODED_WORDS})
-    options = dataclasses.replace(SearchOptions.of(rig.recipe), frozen=True, max_tokens=DECODED_WORDS)
-    work = _call(make_search(rig.trainer.blueprint.bind, options), rig.params(), rig.inputs.load(range(8)))
-    return work._replace(steps=8)
+    """Times `Captioner`, as `osic caption` calls it, from arrays to texts."""
+    tokens_a_word = 1.5
+    settings = {
+        "model.decoder.lora_rank": 0,
+        "decode.beam_size": 1,
+        "data.max_words": int(DECODED_WORDS / tokens_a_word),
+    }
+    rig = Rig("finetune_vlm", settings | _PLAIN)
+    assert rig.recipe.max_tokens == DECODED_WORDS
+    params = rig.params(with_backbone=True)
+    pixels = workload.pixels(8, rig.recipe.backbone.image_size)
+    search = make_search(rig.trainer.blueprint.bind, SearchOptions.of(rig.recipe))
+    flops = hlo.flops(search.trace(params, rig.recipe.model_input(pixels)).jaxpr, DECODED_WORDS)
+    captioner = Captioner(rig.recipe, params)
+    return Work(lambda: list(captioner.describe(list(pixels))), 8, flops)
 
 
 def vlm_lora(setting: dict[str, Any]) -> Work:

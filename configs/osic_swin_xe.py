@@ -1,6 +1,6 @@
 """osic-swin's first stage: DMSE, cascade DDR and a small decoder on a frozen Swin-B.
 
-    python main.py --config osic_swin_xe --config.data.path=FLICKR8K
+python main.py --config osic_swin_xe --config.data.path=FLICKR8K
 """
 
 from ml_collections import ConfigDict
@@ -10,14 +10,13 @@ from osic_jax import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("cpu_swin_xe")
-    config.data.views = 1
     config.model.backbone.name = "microsoft/swin-base-patch4-window7-224"
     config.model.backbone.frozen = True
-    config.model.dropout = 0.2
-    config.train.epochs = 10
+    config.model.dropout = 0.15
+    config.train.epochs = 6
     config.train.frozen_epochs = 0
     config.train.cells = 20
     config.train.weight_decay = 0.2
-    config.train.average = 0.995
+    config.train.average = 0.99
     config.decode.sentences = True
     return config

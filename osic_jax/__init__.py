@@ -7,9 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from osic_jax.backbones import BackboneFamily
-    from osic_jax.backbones.dinov2.model import Dinov2, Dinov2Config
-    from osic_jax.backbones.swin.model import Swin, SwinConfig
     from osic_jax.captioner import Captioner
     from osic_jax.config import load_config
     from osic_jax.data.records import Example, ImageSource
@@ -20,7 +17,14 @@ if TYPE_CHECKING:
     from osic_jax.model.ddr import DDR
     from osic_jax.model.decoder import Decoder
     from osic_jax.model.dmse import DMSE
+    from osic_jax.model.inputs import ModelInput
     from osic_jax.model.osic import OSIC, OSICConfig
+    from osic_jax.pretrained.dinov2.model import Dinov2, Dinov2Config
+    from osic_jax.pretrained.family import BackboneFamily
+    from osic_jax.pretrained.swin.model import Swin, SwinConfig
+    from osic_jax.training.objectives.base import Objective
+    from osic_jax.training.objectives.scst import SelfCritical
+    from osic_jax.training.objectives.xe import CrossEntropy
     from osic_jax.workflows.evaluate import evaluate
     from osic_jax.workflows.train import train
 
@@ -28,7 +32,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "captioner": ["Captioner"],
     "inference.search": ["Sampling"],
-    "backbones": ["BackboneFamily"],
+    "pretrained.family": ["BackboneFamily"],
     "data.records": ["Example", "ImageSource"],
     "config": ["load_config"],
     "errors": ["OsicError"],
@@ -37,16 +41,18 @@ _HOMES = {
     "metrics.extra": ["ExtraMetrics"],
     "model.ddr": ["DDR"],
     "model.decoder": ["Decoder"],
-    "backbones.dinov2.model": ["Dinov2", "Dinov2Config"],
+    "pretrained.dinov2.model": ["Dinov2", "Dinov2Config"],
     "model.dmse": ["DMSE"],
     "model.osic": ["OSIC", "OSICConfig"],
-    "backbones.swin.model": ["Swin", "SwinConfig"],
+    "pretrained.swin.model": ["Swin", "SwinConfig"],
+    "training.objectives": ["CrossEntropy", "Objective", "SelfCritical"],
+    "model.inputs": ["ModelInput"],
     "workflows.train": ["train"],
 }
 __all__ = [
-    "DDR", "DMSE", "OSIC", "BackboneFamily", "Captioner", "CiderD", "Decoder", "Dinov2", "Dinov2Config",
-    "Example", "ExtraMetrics", "ImageSource", "OSICConfig", "OsicError", "Sampling", "Swin", "SwinConfig",
-    "evaluate", "load_config", "train",
+    "DDR", "DMSE", "OSIC", "BackboneFamily", "Captioner", "CiderD", "CrossEntropy", "Decoder", "Dinov2", "Dinov2Config",
+    "Example", "ExtraMetrics", "ImageSource", "ModelInput", "OSICConfig", "Objective", "OsicError", "Sampling",
+    "SelfCritical", "Swin", "SwinConfig", "evaluate", "load_config", "train",
 ]  # fmt: skip
 
 

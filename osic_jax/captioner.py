@@ -22,10 +22,10 @@ from osic_jax.errors import OsicError
 from osic_jax.inference.ensemble import Ensemble, Member
 from osic_jax.inference.guidance import Caption, Guidance, Prefix, Word
 from osic_jax.inference.search import Draws, Sampling, SearchOptions, inference_compute, make_search
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.layers import Compute
-from osic_jax.runs.members import open_members
 from osic_jax.runs.recipe import Recipe
-from osic_jax.runs.trained import ModelName
+from osic_jax.runs.trained import ModelName, open_models
 
 Picture = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
 
@@ -102,8 +102,8 @@ class Captioner:
         self._guidance = Guidance(recipe)
         self._ensemble = Ensemble([(recipe, params), *others]) if others else None
         self._params = jax.device_put(self._ensemble.params if self._ensemble else params)
-        backbones = [group[0].backbone for group in self._ensemble.recipes] if self._ensemble else [recipe.backbone]
-        self._sizes = [(backbone.image_size, backbone.resize_filter) for backbone in backbones]
+        self._readers = [group[0] for group in self._ensemble.recipes] if self._ensemble else [recipe]
+        self._sizes = [(each.backbone.image_size, each.backbone.resize_filter) for each in self._readers]
         self._compute = inference_compute(recipe.config, jax.devices()[0])
         self._searches: dict[tuple[Compute, SearchOptions], Any] = {}
         self._lock = threading.RLock()  # One search fills the device, so threads lose nothing by waiting.
@@ -129,7 +129,7 @@ class Captioner:
         """
         overrides = {"model.decoder.prompt": prompt, "data.max_words": max_words}
         overrides = {name: value for name, value in overrides.items() if value is not None}
-        first, *others = open_members(model, checkpoint, overrides, trust=trust_code, backbone=backbone)
+        first, *others = open_models(model, checkpoint, overrides, trust=trust_code, backbone=backbone)
         recipe = replace(first.recipe, config=first.recipe.config.with_beam(beam_size))
         return cls(recipe, first.params, [(other.recipe, other.params) for other in others])
 
@@ -207,13 +207,14 @@ class Captioner:
     ) -> dict[int, list[Caption]]:
         """Returns the captions of each picture, by its number. The last picture is repeated to fill `size`."""
         numbers = np.pad(list(pictures), (0, size - len(pictures)), mode="edge")
-        by_backbone = [np.stack([pictures[number][i] for number in numbers]) for i in range(len(self._sizes))]
+        pixels = zip(*(pictures[number] for number in numbers.tolist()), strict=True)
+        inputs = [recipe.model_input(np.stack(own)) for recipe, own in zip(self._readers, pixels, strict=True)]
         sampling = request.sampling
         draws = Draws(numbers, sampling.temperature, sampling.top_p, sampling.seed) if sampling else None
-        decoded = self._search(by_backbone if self._ensemble else by_backbone[0], request, draws)
+        decoded = self._search(inputs if self._ensemble else inputs[0], request, draws)
 
         captions = {}
-        for number, tokens, log_probs, token_log_probs in zip(pictures, *decoded, strict=False):
+        for number, tokens, log_probs, token_log_probs in zip(pictures, *map(np.asarray, decoded), strict=False):
             rows = [row for row in range(request.n_best) if log_probs[row] > BANNED / 2]  # A beam may not be full.
             captions[number] = [
                 self._guidance.read(request.prefix, tokens[row], token_log_probs[row], request.as_scored)
@@ -221,18 +222,18 @@ class Captioner:
             ]
         return captions
 
-    def _search(self, pixels: Any, request: _Request, draws: Draws | None) -> Decoded:
+    def _search(self, inputs: ModelInput | list[ModelInput], request: _Request, draws: Draws | None) -> Decoded:
         with self._lock:
             compute = self._compute
             key = (compute, request.options)
             if key not in self._searches:
                 bind = self._ensemble.binder(compute) if self._ensemble else self._recipe.blueprint(compute).bind
                 self._searches[key] = make_search(bind, request.options)
-            decoded = jax.device_get(self._searches[key](self._params, pixels, request.guide, draws))
+            decoded = jax.device_get(self._searches[key](self._params, inputs, request.guide, draws))
             if np.isfinite(decoded.log_probs[:, 0]).all():
                 return decoded
             if compute == Compute():
                 raise OsicError("The model gives no finite scores, so its training must have diverged.")
             warn(f"The model overflows {compute.dtype}, so it runs in float32.")
             self._compute = Compute()
-            return self._search(pixels, request, draws)
+            return self._search(inputs, request, draws)

@@ -121,7 +121,7 @@ def _cgroup_limits(root: Path) -> Iterator[int]:
                 yield int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
 
 
-class Layout:
+class DeviceMesh:
     """Data parallelism over all devices. With `shard_parameters`, each also holds only a slice of the weights."""
 
     def __init__(self, shard_parameters: bool = False, devices: Sequence[Any] | None = None) -> None:
@@ -130,12 +130,12 @@ class Layout:
         self.device = ordered[0]
         self.devices = len(ordered)
         self.host, self.hosts = jax.process_index(), jax.process_count()
-        self._mesh = jax.sharding.Mesh(np.array(ordered), ("data",), axis_types=(AxisType.Auto,))
+        self._jax_mesh = jax.sharding.Mesh(np.array(ordered), ("data",), axis_types=(AxisType.Auto,))
         self._shard_parameters = shard_parameters
-        self.whole = NamedSharding(self._mesh, PartitionSpec())
+        self.whole = NamedSharding(self._jax_mesh, PartitionSpec())
 
     def along(self, axis: int) -> NamedSharding:
-        return NamedSharding(self._mesh, PartitionSpec(*[None] * axis, "data"))
+        return NamedSharding(self._jax_mesh, PartitionSpec(*[None] * axis, "data"))
 
     def for_state(self, tree: Any) -> Any:
         """The sharding of each weight or optimiser array in `tree`."""
@@ -168,7 +168,7 @@ class Layout:
     def on_each_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Within a compiled program, calls `function` on each device's own rows of its arguments."""
         rows = PartitionSpec("data")
-        return jax.shard_map(function, mesh=self._mesh, in_specs=rows, out_specs=rows, check_vma=False)
+        return jax.shard_map(function, mesh=self._jax_mesh, in_specs=rows, out_specs=rows, check_vma=False)
 
     def memory(self) -> float:
         """The bytes that a job may use on the smallest device. Every host must call this at the same point."""

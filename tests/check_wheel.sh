@@ -25,3 +25,19 @@ grep -Eq '0\.png.[A-Z][a-z]* ([a-z]+ ){2}.*\.$' caption.txt
 venv/bin/pip install --quiet --no-compile pytest
 cp "$clone/tests/cli/test_process.py" .
 venv/bin/pytest --quiet test_process.py
+
+# Both stages again on the oldest Python, with every dependency at its lower bound.
+"${OLDEST_PYTHON:-${PYTHON:-python3}}" -m venv oldest
+oldest/bin/python - "$clone/pyproject.toml" >lowest.txt <<'END'
+import re, sys, tomllib
+
+for requirement in tomllib.load(open(sys.argv[1], "rb"))["project"]["dependencies"]:
+    print(re.sub(r">=([^,]+).*", r"==\1", requirement))
+END
+oldest/bin/pip install --quiet --no-compile ./*.whl pytest --requirement lowest.txt
+oldest/bin/osic --config demo_xe --workdir runs/oldest --config.train.max_steps=2 --config.train.optimiser=muon
+oldest/bin/osic --config demo_scst --workdir runs/oldest_scst --config.train.init_from=runs/oldest \
+  --config.train.max_steps=2 --config.train.report=False
+oldest/bin/osic export --model runs/oldest_scst --out exported
+cp "$clone/tests/training/test_step.py" .
+oldest/bin/pytest --quiet test_step.py # Each optimiser against its equations.

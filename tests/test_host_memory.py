@@ -36,5 +36,5 @@ def test_the_smallest_limit_counts(cgroup, files, slurm, expected, tmp_path, mon
 
 def test_a_cpu_plans_for_half_of_it(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "64")
-    layout = devices.Layout()
-    assert layout.memory() * layout.devices == 32 * MIB
+    mesh = devices.DeviceMesh()
+    assert mesh.memory() * mesh.devices == 32 * MIB

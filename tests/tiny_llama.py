@@ -7,6 +7,8 @@ import safetensors.numpy
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from osic_jax.text.tokens import PICTURE
+
 WIDTH, HIDDEN, LAYERS, HEADS, GROUPS, TOKENS = 16, 24, 2, 4, 2, 320
 SPECIAL = ["<pad>", "<turn>", "<fake_token_around_image>", "<global-img>", "<image>", "<done>"]
 TEMPLATE = (
@@ -109,8 +111,8 @@ def use_sentencepiece(folder, style, template, **settings):
 
 def conversation_ids(tokenizer, prompt, caption):
     """Our tokens for a whole conversation, less the picture's."""
-    before, after = tokenizer.prompt(prompt)
-    return [*before, *after, tokenizer.special.start, *tokenizer.targets(caption, 20)]
+    asked = [token for token in tokenizer.prompt(prompt) if token != PICTURE]
+    return [*asked, tokenizer.special.start, *tokenizer.targets(caption, 20)]
 
 
 def write_idefics3(folder):

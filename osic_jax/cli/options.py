@@ -53,9 +53,9 @@ def add_tokenizer(parser: argparse.ArgumentParser) -> None:
 
 
 def opened(args: argparse.Namespace, overrides: dict[str, Any]) -> list["TrainedModel"]:
-    from osic_jax.runs.members import open_members
+    from osic_jax.runs.trained import open_models
 
-    return open_members(args.model, args.checkpoint, overrides | decoding_overrides(args), trust=args.trust_code)
+    return open_models(args.model, args.checkpoint, overrides | decoding_overrides(args), trust=args.trust_code)
 
 
 def add_decoding(parser: argparse.ArgumentParser) -> None:

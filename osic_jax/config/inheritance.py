@@ -21,7 +21,7 @@ _TEXT = (
 
 def inherit(config: Config, source: Config, resuming: bool = False) -> Config:
     """The model's shape is the source's. For SCST, so is any data, model or decode key that wasn't given."""
-    may_change_text = not config.train.stage.continues and not resuming
+    may_change_text = not config.train.continues and not resuming
     ours, theirs = config.values, source.values
     new_reader = "data.format" in config.explicit and config.data.format != source.data.format
     for name in ("model.backbone.name", "model.decoder.name"):
@@ -43,7 +43,7 @@ def inherit(config: Config, source: Config, resuming: bool = False) -> Config:
                         f"which have {theirs.get(name)}. Leave it out."
                     )
                 say(f"{name} is {theirs.get(name)}, as in the model that this run starts from.")
-        elif name in config.explicit or not (config.train.stage.continues and name.startswith(_CONTINUED)):
+        elif name in config.explicit or not (config.train.continues and name.startswith(_CONTINUED)):
             continue
         ours.pop(name, None)
         if name in theirs and not (new_reader and name.startswith("data.options.")):

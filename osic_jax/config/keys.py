@@ -42,7 +42,7 @@ class Role(Enum):
     FREE = auto()  # May change on a resume.
 
 
-class Key(NamedTuple):
+class ConfigKey(NamedTuple):
     default: Any
     meaning: str
     valid: Range | None
@@ -51,4 +51,4 @@ class Key(NamedTuple):
 
 def key(default: Any, meaning: str, valid: Range | None = None, role: Role = Role.RECIPE) -> Any:
     """A field of a section."""
-    return dataclasses.field(default=default, metadata={"key": Key(default, meaning, valid, role)})
+    return dataclasses.field(default=default, metadata={"key": ConfigKey(default, meaning, valid, role)})

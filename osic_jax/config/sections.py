@@ -1,7 +1,6 @@
 """Every config key, as a field of a frozen section. The defaults are the paper's XE recipe."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from osic_jax.config.components import Options, is_code
 from osic_jax.config.keys import (
@@ -18,15 +17,6 @@ from osic_jax.config.keys import (
 )
 
 SHAPE, TEXT, FREE = Role.SHAPE, Role.TEXT, Role.FREE
-
-
-class Stage(NamedTuple):
-    """What the config has to know of an objective."""
-
-    continues: bool  # It goes on from a trained model, whose tokens, data and decoding it keeps.
-
-
-STAGES = {"xe": Stage(continues=False), "scst": Stage(continues=True)}
 
 
 # fmt: off
@@ -117,10 +107,12 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class TrainOptions:
-    objective: str = key("xe", "Cross-entropy, or self-critical training", one_of(*STAGES))
+    objective: str = key("xe", "Cross-entropy, self-critical training, or a subclass of `Objective`", built_in_or_code("xe", "scst"))
+    objective_options: Options = key((), "For an objective of your own")
     init_from: str = key("", "A run, export, shipped name or hub id: the model to start from")
     epochs: int = key(15, "Passes over the training images; a resume may raise it, unless that lifts the learning rate", between(1), FREE)
     max_steps: int = key(0, "End here, as a finished run; 0 is no limit", between(0), FREE)
+    select_by: str = key("auto", "What picks the best checkpoint, stops a run and gives the verdict", one_of("auto", "cider", "loss", "reward", "last"))
     patience: int = key(0, "End after this many validations in a row that are no better; 0 never does", between(0), FREE)
     batch_size: int = key(8, "Images in a batch, over all devices, each with all its captions", between(1))
     optimiser: str = key("adam", "With `muon`, the head's linear layers use Muon and the rest Adam", one_of("adam", "muon"))
@@ -158,8 +150,9 @@ class TrainOptions:
     expects_gpu: bool = key(True, "Warn if only a CPU is found", role=FREE)
 
     @property
-    def stage(self) -> Stage:
-        return STAGES[self.objective]
+    def continues(self) -> bool:
+        """Whether it goes on from a trained model and keeps that model's tokens, data and decoding, as SCST does."""
+        return self.objective == "scst"
 
     @property
     def trainable_patterns(self) -> tuple[str, ...]:

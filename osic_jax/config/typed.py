@@ -40,6 +40,7 @@ _CODE = {
     "model.embedding.options": ("model.embedding.name", "embedding"),
     "model.ddr.options": ("model.ddr.mode", "refiner"),
     "model.decoder.options": ("model.decoder.name", "decoder"),
+    "train.objective_options": ("train.objective", "objective"),
     "train.extra_loss_options": ("train.extra_loss", "extra loss"),
     "train.logger_options": ("train.logger", "logger"),
     "scst.options": ("scst.reward", "reward"),
@@ -176,7 +177,7 @@ class Config(Sections):
                 f"model.width ({model.width}) must be even and a multiple of model.heads ({model.heads}).",
             ),
             (
-                self.train.init_from or not self.train.stage.continues,
+                self.train.init_from or not self.train.continues,
                 "Self-critical training starts from a cross-entropy run: add --config.train.init_from=RUN.",
             ),
             (

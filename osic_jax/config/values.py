@@ -14,7 +14,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from osic_jax.config.keys import Key
+from osic_jax.config.keys import ConfigKey
 from osic_jax.config.sections import Sections
 from osic_jax.errors import OsicError
 
@@ -30,7 +30,7 @@ _KINDS = {
 }
 
 
-def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
+def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, ConfigKey]]:
     for field in dataclasses.fields(section):
         if "key" in field.metadata:
             yield prefix + field.name, field.metadata["key"]
@@ -42,7 +42,7 @@ KEYS = {name: key for name, key in _keys(Sections) if not name.endswith("options
 OPTIONS = {name: key for name, key in _keys(Sections) if name not in KEYS}  # Any key may stand below one of these.
 
 
-def key_of(name: str) -> Key:
+def key_of(name: str) -> ConfigKey:
     section, _, option = name.rpartition(".")
     if section in OPTIONS and option.isidentifier():
         return OPTIONS[section]

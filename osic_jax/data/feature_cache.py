@@ -64,7 +64,7 @@ def weights_digest(weights: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(np.ascontiguousarray(weights[name]).data)
+        digest.update(np.ascontiguousarray(weights[name]).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -78,8 +78,7 @@ class CachedFeatures:
     checksums: Mapping[int, int]  # By row.
     faults: Sequence[UnreadableImage] = ()
 
-    def load(self, indices: Sequence[int], seeds: object = None) -> Features:
-        """`seeds` is there for the loaders' common signature; features are never augmented."""
+    def load(self, indices: Sequence[int]) -> Features:
         sizes = [math.prod(shape) for shape in self.shapes]
         table = np.empty((len(indices), sum(sizes)), np.float16)
         again = "Run the same command again, which rebuilds that part."

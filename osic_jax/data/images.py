@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 from osic_jax.console import warn
 from osic_jax.data.colours import BRIGHTENED, brightened, is_deep_colour, to_bytes, to_rgb
 from osic_jax.data.jpeg import check_jpeg
-from osic_jax.data.records import MOST_IMAGE_BYTES, ImageBytes, ImageFile, ImageSource, check_size
+from osic_jax.data.records import MOST_IMAGE_BYTES, ImageBytes, ImageFile, ImageSource, check_file_size
 from osic_jax.data.sources.folders import JPEG_START, has_image_suffix, is_image, walk
 from osic_jax.errors import OsicError
 
@@ -233,7 +233,7 @@ def _rest_of(file: BinaryIO) -> bytes:
     data = bytearray()
     while len(data) <= MOST_IMAGE_BYTES and (more := file.read(1 << 22)):
         data += more
-    check_size(len(data))
+    check_file_size(len(data))
     return bytes(data)
 
 

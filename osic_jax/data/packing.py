@@ -1,6 +1,5 @@
 """An image's captions, end to end in one row. Rows come in a few lengths, since each length compiles anew."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +47,3 @@ def choose_buckets(row_lengths: Int[np.ndarray, "images"], batch_size: int, froz
     quantiles = np.quantile(row_lengths, [share ** (1 / batch_size) for share in (*shares, 1)])
     *shorter, longest = sorted({int(-(-quantile // 8) * 8) for quantile in quantiles})
     return [*(length for length in shorter if longest - length > slack), longest]
-
-
-def bucket_for(length: int, buckets: Sequence[int]) -> int:
-    return next(bucket for bucket in buckets if bucket >= length)

@@ -6,31 +6,28 @@ what is trained on. Workers import this module: it must not open a JAX device.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import grain
+import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
 from osic_jax.console import warn
 from osic_jax.data.augment import load_augmented, load_view
+from osic_jax.data.feature_cache import CachedFeatures
 from osic_jax.data.images import UnreadableImage
-from osic_jax.data.packing import Packed, bucket_for, pack
-from osic_jax.data.records import ImageSource
+from osic_jax.data.packing import Packed, choose_buckets, pack
+from osic_jax.data.records import ImageSource, Record
 from osic_jax.data.workers import worker_processes
 from osic_jax.errors import OsicError
-from osic_jax.text.tokens import SpecialIds
+from osic_jax.model.inputs import ModelInput
+from osic_jax.text.tokens import Tokenizer
 
 Item = TypeVar("Item")
 _MOST_STAND_INS = 50
-
-
-class Inputs(Protocol):
-    """What the model is given for each of a list of images: `Pixels`, or `CachedFeatures`."""
-
-    def load(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -39,42 +36,59 @@ class Pixels:
     size: int
     resize_filter: str = "bicubic"
     view: int = 0
+    augment: bool = False
 
-    def load(
-        self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None
-    ) -> UInt8[np.ndarray, "B S S 3"]:
-        """Augmented if each image is given a seed."""
-        if seeds is None:
-            return np.stack([load_view(self.images[i], self.size, self.resize_filter, self.view) for i in indices])
-        rngs = map(np.random.default_rng, seeds)
-        return np.stack([load_augmented(self.images[i], self.size, next(rngs), self.resize_filter) for i in indices])
+    def load(self, index: int, seed: Sequence[int] | None = None) -> UInt8[np.ndarray, "S S 3"]:
+        if self.augment and seed is not None:
+            return load_augmented(self.images[index], self.size, np.random.default_rng(seed), self.resize_filter)
+        return load_view(self.images[index], self.size, self.resize_filter, self.view)
 
 
 @dataclass(frozen=True)
-class Views:
-    """Several views of each image. It shows them in turn, one an epoch."""
+class Inputs:
+    """Makes a model's input for any of a list of images."""
 
-    views: Sequence[Inputs]
+    views: Sequence[Any]  # Each is `Pixels`, or each is `CachedFeatures`. The first is of the whole picture.
+    prompt_ids: Int[np.ndarray, "images K"] | None = None
+    prompt_mask: np.ndarray | None = None
 
-    def load(self, indices: Sequence[int], seeds: Sequence[Sequence[int]] | None = None) -> Any:
-        if seeds is None:
-            return self.views[0].load(indices)
-        each = [self.views[sum(seed) % len(self.views)].load([i]) for i, seed in zip(indices, seeds, strict=True)]
-        return list(map(np.concatenate, zip(*each, strict=True))) if isinstance(each[0], list) else np.concatenate(each)
+    @property
+    def is_cached(self) -> bool:
+        return isinstance(self.views[0], CachedFeatures)
+
+    def load(self, indices: Sequence[int], seed: int | None = None, epoch: int = 0) -> ModelInput:
+        """Training gives a `seed`. Then pixels may be augmented, and an image's views take turns, one an epoch."""
+        views = [self.views[0 if seed is None else (seed + epoch + index) % len(self.views)] for index in indices]
+        ids, mask = jax.tree.map(lambda rows: rows[list(indices)], (self.prompt_ids, self.prompt_mask))
+        if self.is_cached:
+            rows = [view.load([index]) for view, index in zip(views, indices, strict=True)]
+            features = [np.concatenate(sight) for sight in zip(*rows, strict=True)]
+            return ModelInput(features=features, prompt_ids=ids, prompt_mask=mask)
+        seeds = [None if seed is None else (seed, epoch, index) for index in indices]
+        pixels = np.stack([view.load(*each) for view, *each in zip(views, indices, seeds, strict=True)])
+        return ModelInput(pixels=pixels, prompt_ids=ids, prompt_mask=mask)
 
 
 class EncodedCaptions:
-    """Every training caption's tokens in one array, which is small to send to a worker."""
+    """Every caption's tokens in one array, which is small to send to a worker."""
 
-    def __init__(
-        self, captions: Sequence[Sequence[Sequence[int]]], max_words: int, special: SpecialIds = SpecialIds()
-    ) -> None:
-        self._special = special
-        self._starts = np.cumsum([0, *map(len, captions)])
-        self._tokens = np.full((self._starts[-1], max_words), special.pad, np.int32)
-        for row, caption in enumerate(caption for image in captions for caption in image):
-            self._tokens[row, : len(caption)] = caption
+    def __init__(self, records: Sequence[Record], tokenizer: Tokenizer, max_words: int) -> None:
+        self._special = special = tokenizer.special
+        counts = [len(record.captions) for record in records]
+        self.unpacked = (max(counts), tokenizer.room(max_words))  # The most captions an image, and tokens a caption.
+        self._starts = np.cumsum([0, *counts])
+        self._tokens = np.full((self._starts[-1], self.unpacked[1]), special.pad, np.int32)
+        for row, text in enumerate(text for record in records for text in record.captions):
+            targets = tokenizer.targets(text, max_words)
+            self._tokens[row, : len(targets)] = targets
         self.row_lengths = np.add.reduceat((self._tokens != special.pad).sum(1), self._starts[:-1])
+        self.buckets = [int(self.row_lengths.max())]
+
+    def use_buckets(self, batch_size: int, frozen: bool, slack: int = 0) -> None:
+        self.buckets = choose_buckets(self.row_lengths, batch_size, frozen, slack)
+
+    def bucket_for(self, images: Int[np.ndarray, "B"]) -> int:
+        return next(bucket for bucket in self.buckets if bucket >= self.row_lengths[images].max())
 
     def packed(self, images: Int[np.ndarray, "B"], length: int) -> Packed:
         first, last = self._starts[images, None], self._starts[images + 1, None]
@@ -84,11 +98,12 @@ class EncodedCaptions:
 
 
 class Batch(NamedTuple):
-    """One host's share of a step, as A micro-batches of b images."""
+    """One host's share of a step. Each array begins with two axes: A micro-batches of b images."""
 
     images: Int[np.ndarray, "A b"]  # Indices into the training split, of the images that were loaded.
-    inputs: Any  # Pixels [A, b, S, S, 3], or a list of features [A, b, h, h, c].
-    captions: Packed | None  # [A, b, P]
+    inputs: ModelInput
+    captions: Packed | None
+    frozen_inputs: dict[str, ModelInput]  # For each frozen model that the objective names.
     damaged: tuple[UnreadableImage, ...] = ()  # Others took their places. `stream` names these, and clears this.
 
 
@@ -101,40 +116,37 @@ class TrainingBatches:
     batch_size: int
     seed: int
     captions: EncodedCaptions | None = None
-    buckets: Sequence[int] = ()
-    augment: bool = False
+    frozen_inputs: Mapping[str, Inputs] = field(default_factory=dict)
     micro_batches: int = 1
     host: int = 0
     hosts: int = 1
 
     def __call__(self, step: int) -> Batch:
-        epoch, batch = divmod(step, self.image_count // self.batch_size)
+        epoch, number = divmod(step, self.image_count // self.batch_size)
         order = grain.MapDataset.range(self.image_count).shuffle(self.seed).repeat()
-        first = epoch * self.image_count + batch * self.batch_size
+        first = epoch * self.image_count + number * self.batch_size
         everyone = np.array([order[first + i] for i in range(self.batch_size)])
         ours = everyone.reshape(self.micro_batches, self.hosts, -1)[:, self.host]
         # From the whole batch, so that all hosts agree on it.
-        length = bucket_for(self.captions.row_lengths[everyone].max(), self.buckets) if self.captions else 0
-
-        def fold(array: np.ndarray) -> np.ndarray:
-            return array.reshape(*ours.shape, *array.shape[1:])
+        length = self.captions.bucket_for(everyone) if self.captions else 0
 
         indices = ours.ravel().tolist()
         damaged: list[UnreadableImage] = []
         try:
-            loaded = self._load(indices, epoch)
+            inputs = self.inputs.load(indices, self.seed, epoch)
         except UnreadableImage:
             indices = [self._readable(index, epoch, length, damaged) for index in indices]
-            loaded = self._load(indices, epoch)
-        inputs = list(map(fold, loaded)) if isinstance(loaded, list) else fold(loaded)
-        packed = self.captions.packed(np.array(indices), length) if self.captions else None
-        return Batch(fold(np.array(indices)), inputs, packed and Packed(*map(fold, packed)), tuple(damaged))  # type: ignore[arg-type]
-
-    def _load(self, indices: Sequence[int], epoch: int) -> Any:
-        return self.inputs.load(indices, [(self.seed, epoch, i) for i in indices] if self.augment else None)
+            inputs = self.inputs.load(indices, self.seed, epoch)
+        images = np.array(indices)
+        captions = self.captions.packed(images, length) if self.captions else None
+        frozen_inputs = {name: each.load(indices) for name, each in self.frozen_inputs.items()}
+        batch = jax.tree.map(
+            lambda x: x.reshape(*ours.shape, *x.shape[1:]), Batch(images, inputs, captions, frozen_inputs)
+        )
+        return batch._replace(damaged=tuple(damaged))
 
     def _readable(self, index: int, epoch: int, length: int, damaged: list[UnreadableImage]) -> int:
-        """That image, or a stand-in whose captions fit the row. The seed chooses it, so a resume does the same."""
+        """Returns that image, or a stand-in whose captions fit the row. The seed chooses it, so a resume does too."""
 
         def candidates() -> Iterator[int]:
             yield index
@@ -143,7 +155,7 @@ class TrainingBatches:
 
         for candidate in candidates():
             try:
-                self._load([candidate], epoch)
+                self.inputs.load([candidate], self.seed, epoch)
             except UnreadableImage as error:
                 damaged.append(error)
             else:
@@ -155,18 +167,18 @@ class TrainingBatches:
 class OrderedBatches:
     """Every image once, in order. The last batch is filled up with the last image, for the caller to drop."""
 
-    inputs: Inputs
-    image_count: int
+    load: Callable[[list[int]], Any]
+    images: Sequence[int]
     batch_size: int
     host: int = 0
     hosts: int = 1
 
     def __len__(self) -> int:
-        return -(-self.image_count // self.batch_size)
+        return -(-len(self.images) // self.batch_size)
 
     def __call__(self, number: int) -> Any:
-        everyone = np.minimum(number * self.batch_size + np.arange(self.batch_size), self.image_count - 1)
-        return self.inputs.load(everyone.reshape(self.hosts, -1)[self.host].tolist())
+        everyone = np.minimum(number * self.batch_size + np.arange(self.batch_size), len(self.images) - 1)
+        return self.load([self.images[place] for place in everyone.reshape(self.hosts, -1)[self.host].tolist()])
 
 
 @dataclass(frozen=True)

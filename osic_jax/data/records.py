@@ -29,7 +29,7 @@ class ImageFile:
 
     def read(self) -> bytes:
         with open(self.name, "rb") as file:
-            check_size(os.fstat(file.fileno()).st_size)
+            check_file_size(os.fstat(file.fileno()).st_size)
             return file.read()
 
     def stamp(self) -> str:
@@ -56,7 +56,7 @@ class ImageBytes:
         return len(self.data)
 
 
-def check_size(size: int) -> None:
+def check_file_size(size: int) -> None:
     if size > MOST_IMAGE_BYTES:
         raise ValueError(f"it is over the limit of {MOST_IMAGE_BYTES // 10**9} GB")
 

@@ -8,37 +8,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, Int
 
 from osic_jax.decoding.policy import ban
 from osic_jax.model.decoder import DecoderLike
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.layers import Compute
-from osic_jax.model.osic import OSIC, Sights
-from osic_jax.model.parameters import Params
-from osic_jax.model.paths import BACKBONE, HEAD
+from osic_jax.model.osic import OSIC, Encoded
+from osic_jax.model.parameters import BACKBONE, HEAD, Params
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import SpecialIds
 
 Member = tuple[Recipe, Mapping[str, Any]]
 
 
-def _share_a_backbone(one: Member, other: Member) -> bool:
+def _share_an_input(one: Member, other: Member) -> bool:
     ours, theirs = BACKBONE.select(one[1]), BACKBONE.select(other[1])
-    alike = one[0].backbone == other[0].backbone and ours.keys() == theirs.keys()
+    alike = (one[0].backbone, one[0].prompt) == (other[0].backbone, other[0].prompt) and ours.keys() == theirs.keys()
     return alike and all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
 class Ensemble:
-    """Groups models by backbone. They must share a tokenizer, and the first one's config says how they decode."""
+    """Groups models by backbone and prompt. They share a tokenizer, and the first one says how they decode."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         groups: list[list[Member]] = []
         for member in members:
-            if group := next((group for group in groups if _share_a_backbone(group[0], member)), None):
+            if group := next((group for group in groups if _share_an_input(group[0], member)), None):
                 group.append((member[0], HEAD.select(member[1])))
             else:
                 groups.append([member])
-        # By backbone. Only the first of a group has the backbone's weights.
+        # By group. Only the first of a group has the backbone's weights.
         self.recipes = [[recipe for recipe, _ in group] for group in groups]
         self.params = [[dict(params) for _, params in group] for group in groups]
 
@@ -48,7 +48,7 @@ class Ensemble:
 
         def bind(params: list[list[Params]]) -> EnsembleModel:
             models = jax.tree.map(lambda blueprint, own: blueprint.bind(own), blueprints, params)
-            return EnsembleModel(self.recipes, models)
+            return EnsembleModel(models, self.recipes[0][0].tokenizer.special)
 
         return bind
 
@@ -71,8 +71,6 @@ class _MeanDecoder:
     ) -> tuple[Float[Array, "B N V"], list[Any]]:
         members = zip(self.decoders, image, cache, strict=True)
         logits, caches = zip(*(d.step(own, kept, tokens, position, lineage) for d, own, kept in members), strict=True)
-        if len(logits) == 1:
-            return logits[0], list(caches)
         # The mean of the distributions that the members would decode from alone.
         each = jax.nn.log_softmax(ban(jnp.stack(logits), position, self.special))
         return jax.nn.logsumexp(each, axis=0) - math.log(len(logits)), list(caches)
@@ -81,21 +79,20 @@ class _MeanDecoder:
 class EnsembleModel:
     """An ensemble with its weights, which has a model's `read` and `decoder`."""
 
-    def __init__(self, recipes: list[list[Recipe]], models: list[list[OSIC]]) -> None:
-        self._recipes = recipes
+    def __init__(self, models: list[list[OSIC]], special: SpecialIds) -> None:
         self._models = models
-        decoders = [model.decoder for group in models for model in group]
-        self.decoder = _MeanDecoder(decoders, recipes[0][0].tokenizer.special)
+        self.decoder = _MeanDecoder([model.decoder for group in models for model in group], special)
 
-    def read(self, inputs: Sequence[UInt8[Array, "B S S 3"] | Sights]) -> list[Any]:
-        """Encodes the images for each member. `inputs` has each backbone's pixels, or its cached features."""
-        images = []
-        for recipes, models, own in zip(self._recipes, self._models, inputs, strict=True):
-            sights = None if isinstance(own, Sequence) else models[0].sights(own)
-            for recipe, model in zip(recipes, models, strict=True):
-                if sights is None:
-                    images.append(model.read(own))
-                else:
-                    frozen = recipe.config.model.backbone.frozen
-                    images.append(model.read(model.as_features(sights) if frozen else sights))
-        return images
+    def read(self, inputs: Sequence[ModelInput]) -> Encoded:
+        """`inputs` has one for each group, whose backbone then runs once. The context has one for each member."""
+        members = []
+        for models, shared in zip(self._models, inputs, strict=True):
+            sights = None if shared.pixels is None else models[0].sights(jnp.asarray(shared.pixels))
+            for model in models:
+                own = shared
+                if sights is not None:
+                    own = shared._replace(
+                        features=model.as_features(sights) if model.config.frozen_backbone else sights
+                    )
+                members.append(model.read(own))
+        return Encoded(members[0].memory, [encoded.context for encoded in members])

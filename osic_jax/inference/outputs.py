@@ -11,7 +11,7 @@ from pathlib import Path
 
 from osic_jax.console import warn
 from osic_jax.data.sources.folders import has_image_suffix, list_folder
-from osic_jax.data.sources.readers.sidecar import _BLANK, caption_files, pairs
+from osic_jax.data.sources.readers.sidecar import BLANK, caption_files, pairs
 from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
 from osic_jax.files import write_text
@@ -31,7 +31,7 @@ def csv_row(image: str, caption: str, confidence: float, cut: bool = False) -> b
 
 
 def _is_free(file: Path) -> bool:
-    return not os.path.lexists(file) or (file.is_file() and not file.read_bytes().strip(_BLANK))
+    return not os.path.lexists(file) or (file.is_file() and not file.read_bytes().strip(BLANK))
 
 
 def missing_sidecars(pictures: Sequence[str]) -> dict[str, Path]:

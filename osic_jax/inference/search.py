@@ -18,6 +18,7 @@ from osic_jax.devices import choose_precision, compiled
 from osic_jax.errors import OsicError
 from osic_jax.inference.ensemble import EnsembleModel
 from osic_jax.model.decoder import DecoderLike
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC
 from osic_jax.runs.recipe import Recipe
@@ -31,14 +32,12 @@ class SearchOptions:
     beam_size: int
     max_tokens: int
     length_penalty: float
-    frozen: bool  # The model learnt from float16 features, so it is given the same.
     special: SpecialIds
 
     @classmethod
     def of(cls, recipe: Recipe) -> "SearchOptions":
         decode = recipe.config.decode
-        frozen = recipe.config.model.backbone.frozen
-        return cls(decode.beam_size, recipe.max_tokens, decode.length_penalty, frozen, recipe.tokenizer.special)
+        return cls(decode.beam_size, recipe.max_tokens, decode.length_penalty, recipe.tokenizer.special)
 
 
 @dataclass(frozen=True)
@@ -89,16 +88,17 @@ def decoding_task(
 
 
 def make_search(bind: Bind, options: SearchOptions, sharding: Any = None) -> Any:
-    """Returns a compiled `search(params, pixels or features) -> Decoded`, whose result has `sharding`.
+    """Returns a compiled `search(params, inputs) -> Decoded`, whose result has `sharding`.
 
     It also takes a `guide`. It is beam search, unless it is given `draws`.
     """
 
-    def search(params: Any, inputs: Any, guide: Guide | None = None, draws: Draws | None = None) -> Decoded:
+    def search(
+        params: Any, inputs: ModelInput | list[ModelInput], guide: Guide | None = None, draws: Draws | None = None
+    ) -> Decoded:
         model: Any = bind(params)
-        if options.frozen and not isinstance(inputs, list):
-            inputs = model.features(inputs)
-        task = decoding_task(model.decoder, model.read(inputs), options.special, options.max_tokens, options.beam_size)
+        context = model.read(inputs).context
+        task = decoding_task(model.decoder, context, options.special, options.max_tokens, options.beam_size)
         if draws is None:
             return beam_search(task, options.length_penalty, guide)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(draws.seed), draws.numbers)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from osic_jax.model.kernels.normalise import LayerNorm, softmax
 from osic_jax.model.kernels.products import batched_product
-from osic_jax.model.layers import Compute, FeedForward, Key, SelfAttention, dropout, linear, split
+from osic_jax.model.layers import Compute, DropoutKey, FeedForward, SelfAttention, dropout, linear, split
 
 # Untrained attention is nearly uniform, and the norm after it blows what little varies up to unit
 # size. A small first gain keeps that noise from drowning the input. It would blow up 16-bit rounding too.
@@ -25,7 +25,7 @@ class SpatialRefiner(nnx.Module):
         self.attention = SelfAttention(width, heads, _FLOAT32, rngs)
         self.norm = LayerNorm(width, axis=-2, first_scale=_FIRST_GAIN)
 
-    def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key) -> Float[Array, "B T D"]:
+    def __call__(self, x: Float[Array, "B T D"], rate: float, key: DropoutKey) -> Float[Array, "B T D"]:
         return x + dropout(self.norm(self.attention(x)), rate, key)
 
 
@@ -37,7 +37,9 @@ class ChannelRefiner(nnx.Module):
         self.qkv = linear(width, 3 * width, _FLOAT32, rngs)
         self.norm = LayerNorm(width, first_scale=_FIRST_GAIN)
 
-    def __call__(self, x: Float[Array, "B T D"], rate: float, key: Key, kept: float = 1.0) -> Float[Array, "B T D"]:
+    def __call__(
+        self, x: Float[Array, "B T D"], rate: float, key: DropoutKey, kept: float = 1.0
+    ) -> Float[Array, "B T D"]:
         """A score sums over the tokens. Where only a share of them is `kept`, it is scaled up to stand for all."""
         query, keys, values = jnp.split(self.qkv(x), 3, axis=-1)
         _, tokens, width = x.shape
@@ -71,7 +73,7 @@ class DDR(nnx.Module):
         self.mlp_norm = LayerNorm(width)
         self.mlp = FeedForward(width, hidden, jax.nn.relu, compute, rngs)
 
-    def __call__(self, x: Float[Array, "B T D"], key: Key = None, kept: float = 1.0) -> Float[Array, "B T D"]:
+    def __call__(self, x: Float[Array, "B T D"], key: DropoutKey = None, kept: float = 1.0) -> Float[Array, "B T D"]:
         """`kept` is the share of the image's tokens that patch dropout has left in `x`."""
         first, second, third = split(key, 3)
         match self.mode:

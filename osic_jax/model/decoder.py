@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.kernels.normalise import LayerNorm
 from osic_jax.model.kernels.products import bfloat16_product
 from osic_jax.model.layers import (
     MASKED,
     Compute,
+    DropoutKey,
     FeedForward,
-    Key,
     SelfAttention,
     attend,
     attention_weights,
@@ -30,6 +31,7 @@ from osic_jax.model.layers import (
     split,
     split_heads,
 )
+from osic_jax.model.parameters import Role
 
 KeysValues = tuple[Float[Array, "B H d K"], Float[Array, "B H K d"]]
 
@@ -37,7 +39,7 @@ KeysValues = tuple[Float[Array, "B H d K"], Float[Array, "B H K d"]]
 class DecoderLike(Protocol):
     """What decoding asks of a decoder; training calls `teacher_forced`. `Decoder` says what each argument is."""
 
-    def read(self, memory: Float[Array, "B T D"]) -> Any: ...
+    def read(self, memory: Float[Array, "B T D"], inputs: ModelInput) -> Any: ...
 
     def empty_cache(self, image: Any, rows: int, length: int) -> Any: ...
 
@@ -89,7 +91,7 @@ class DecoderLayer(nnx.Module):
         x: Float[Array, "B Q D"],
         image: KeysValues,
         mask: Bool[Array, "B 1 Q K"],
-        key: Key = None,
+        key: DropoutKey = None,
         cache: KeysValues | None = None,
         offset: Int[Array, ""] | int = 0,
     ) -> tuple[Float[Array, "B Q D"], KeysValues, Float[Array, "B H Q d"]]:
@@ -122,13 +124,13 @@ class Decoder(nnx.Module):
         self.width = width
         self.rate = dropout
         self.compute = compute
-        self.words = nnx.Param(width**-0.5 * rngs.normal((vocabulary_size, width)))
+        self.words = nnx.Param(width**-0.5 * rngs.normal((vocabulary_size, width)), role=Role.TABLE)
         self.word_bias = nnx.Param(jnp.zeros(vocabulary_size))
         self.layers = nnx.List([DecoderLayer(width, heads, hidden, dropout, compute, rngs) for _ in range(layers)])
         self.norm = LayerNorm(width)
 
-    def read(self, memory: Float[Array, "B T D"]) -> list[KeysValues]:
-        """Each layer's cross-attention keys and values: all that decoding needs of an image."""
+    def read(self, memory: Float[Array, "B T D"], inputs: ModelInput | None = None) -> list[KeysValues]:
+        """Returns each layer's cross-attention keys and values. Only a language model reads the input's prompt."""
         return [layer.read(memory) for layer in self.layers]
 
     def _embed(self, tokens: Int[Array, "B Q"], positions: Int[Array, "..."]) -> Float[Array, "B Q D"]:
@@ -144,7 +146,7 @@ class Decoder(nnx.Module):
         return (logits.astype(jnp.float32) + self.word_bias[...]).reshape(*x.shape[:-1], -1)
 
     def _teacher_forced(
-        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key
+        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: DropoutKey
     ) -> tuple[Float[Array, "B P D"], list[Float[Array, "B H P d"]]]:
         mask = packed_mask(positions)
         first, *keys = split(key, 1 + len(self.layers))
@@ -156,7 +158,11 @@ class Decoder(nnx.Module):
         return x, queries
 
     def __call__(
-        self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"], key: Key = None
+        self,
+        image: Sequence[KeysValues],
+        tokens: Int[Array, "B P"],
+        positions: Int[Array, "B P"],
+        key: DropoutKey = None,
     ) -> Float[Array, "B P V"]:
         """Teacher forcing over packed rows. `positions` starts again at 0 with each caption."""
         return self._logits(self._teacher_forced(image, tokens, positions, key)[0])
@@ -164,12 +170,12 @@ class Decoder(nnx.Module):
     def attention_maps(
         self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"]
     ) -> Float[Array, "B P T"]:
-        """The attention over the image with which each next word is predicted, averaged over layers and heads."""
+        """Returns the attention over the image that predicts each next word, averaged over layers and heads."""
         _, queries = self._teacher_forced(image, tokens, positions, None)
         return jnp.stack([attention_weights(q, keys) for q, (keys, _) in zip(queries, image, strict=True)]).mean((0, 2))
 
     def empty_cache(self, image: Sequence[KeysValues], rows: int, length: int) -> list[KeysValues]:
-        """Room for N captions of L words an image."""
+        """Returns a cache for N captions of L words an image."""
         values = image[0][1]
         empty = jnp.zeros((*values.shape[:2], rows * length, values.shape[3]), values.dtype)
         return [(empty.mT, empty) for _ in self.layers]

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from osic_jax.model.kernels.normalise import LayerNorm
-from osic_jax.model.layers import Compute, Key, average_pool, fold, linear
+from osic_jax.model.layers import Compute, DropoutKey, average_pool, fold, linear
 from osic_jax.model.patches import Patches, patch_tokens
 
 _REDUCTION = 16
@@ -59,7 +59,7 @@ class DMSE(nnx.Module):
         return jax.nn.sigmoid(self.excite(jax.nn.relu(self.squeeze(m.mean(1, keepdims=True)))))
 
     def __call__(
-        self, sights: Sequence[Float[Array, "B h h c"]], key: Key = None, patches: Patches = None
+        self, sights: Sequence[Float[Array, "B h h c"]], key: DropoutKey = None, patches: Patches = None
     ) -> Float[Array, "B T D"]:
         """Equation 2, then a projection to the model's width. It has no dropout, and so no use for `key`."""
         m = self.join(sights, patches)

@@ -29,7 +29,7 @@ class PartKey(NamedTuple):
     part: Int[Array, ""] | int
 
 
-Key = PRNGKeyArray | PartKey | None
+DropoutKey = PRNGKeyArray | PartKey | None
 MASKED = -1e9  # Finite, so that a row with nothing to attend to gives no NaN.
 
 
@@ -76,13 +76,18 @@ def linear(
     return layer(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=start, rngs=rngs)
 
 
-def split(key: Key, count: int) -> Sequence[Key]:
+def lora(inputs: int, outputs: int, rank: int, compute: Compute, rngs: nnx.Rngs) -> nnx.LoRA | None:
+    """Returns a low-rank term to add to a frozen linear map (Hu et al., 2022). It starts at zero."""
+    return nnx.LoRA(inputs, rank, outputs, dtype=compute.dtype, rngs=rngs) if rank else None
+
+
+def split(key: DropoutKey, count: int) -> Sequence[DropoutKey]:
     if isinstance(key, PartKey):
         return [PartKey(each, key.part) for each in jax.random.split(key.key, count)]
     return [None] * count if key is None else list(jax.random.split(key, count))
 
 
-def plain_key(key: Key) -> PRNGKeyArray | None:
+def plain_key(key: DropoutKey) -> PRNGKeyArray | None:
     return jax.random.fold_in(*key) if isinstance(key, PartKey) else key
 
 
@@ -105,7 +110,7 @@ def kept(shape: tuple[int, ...], rate: float | Float[Array, ""], key: PRNGKeyArr
     return _scramble(_scramble(index) ^ second) >= jnp.uint32(rate * 2.0**32)
 
 
-def dropout(x: Float[Array, "..."], rate: float, key: Key) -> Float[Array, "..."]:
+def dropout(x: Float[Array, "..."], rate: float, key: DropoutKey) -> Float[Array, "..."]:
     return x if key is None or rate == 0 else jnp.where(kept(x.shape, rate, key), x / (1 - rate), 0).astype(x.dtype)
 
 

@@ -7,29 +7,36 @@ Transformer. SmolVLM is a ViT, a pixel shuffle, no refiner and a Llama.
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Int, UInt8
 
 from osic_jax.config.components import Component, Options, is_code
-from osic_jax.model.backbone import BackboneConfig
 from osic_jax.model.ddr import DDR
 from osic_jax.model.decoder import Decoder, DecoderLike
 from osic_jax.model.dmse import DMSE
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.kernels.normalise import LayerNorm
-from osic_jax.model.language_model import LanguageModelConfig
-from osic_jax.model.layers import Compute, Key, average_pool, dropout, split
+from osic_jax.model.layers import Compute, DropoutKey, average_pool, dropout, split
 from osic_jax.model.parameters import Blueprint
 from osic_jax.model.patches import PatchDropout, patch_tokens
 from osic_jax.model.projections import LastSight, PixelShuffle
-from osic_jax.model.user_decoder import UserDecoder
-from osic_jax.model.user_module import UserEmbedding, UserRefiner
-from osic_jax.text.tokens import Prompt
+from osic_jax.model.protocols import BackboneConfig, LanguageModelConfig
+from osic_jax.model.user_modules import UserDecoder, UserEmbedding, UserRefiner, teacher_forced
 
 Sights = Sequence[Float[Array, "B h h c"]]
+_LARGE_SIDE = 512  # One such picture's activations fill a CPU's cache.
+
+
+class Encoded(NamedTuple):
+    """All the work that is done once an image, however many captions follow."""
+
+    memory: Float[Array, "B T D"]
+    context: Any  # What the decoder has made of the memory and the prompt.
+    stages: tuple[Any, ...] = ()  # The sights, the embedded tokens and the refined ones, for a report to show.
 
 
 @dataclass(frozen=True)
@@ -52,21 +59,19 @@ class OSICConfig:
     decoder: str = "transformer"
     decoder_options: Options = ()
     language_model: LanguageModelConfig | None = None  # What `decoder` names, if that is a pretrained one.
-    prompt: Prompt = dataclasses.field(default_factory=Prompt)
     lora_rank: int = 0
-
-    @property
-    def is_multimodal(self) -> bool:
-        """Whether the embedding and the decoder were pretrained together."""
-        return self.language_model is not None and self.language_model.multimodal
+    frozen_backbone: bool = False  # Then the embedding reads `features`, whether or not they were cached.
 
     @property
     def feature_shapes(self) -> list[tuple[int, int, int]]:
-        """The shapes of what `OSIC.features` returns for one image: the sights that the embedding reads."""
+        """Returns the shapes of what `OSIC.features` returns for one image: the sights that the embedding reads."""
         sights = list(self.backbone.sights)
         is_dmse = self.embedding == "dmse" and self.dmse
-        if is_dmse and self.merge == "pool":
-            sights = [(sights[-1][0], channels) for _, channels in sights]
+        pooled = [(sights[-1][0], channels) for _, channels in sights]
+        # A Swin's earlier sights add little once pooled. Keeping them lets an ablation's rows share one cache.
+        adds_little = self.embedding == "dmse" and sum(channels for _, channels in sights) < 2 * sights[-1][1]
+        if self.merge == "pool" and (is_dmse or adds_little):
+            sights = pooled
         elif not is_dmse and not is_code(self.embedding):
             sights = sights[-1:]
         return [(side, side, channels) for side, channels in sights]
@@ -79,8 +84,7 @@ def _embedding(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> Any:
         component = Component("embedding", config.embedding, config.embedding_options)
         return UserEmbedding(str(component), component.make(sights, width, rngs=rngs), width)
     if config.embedding == "pixel_shuffle":
-        rank = config.lora_rank if config.is_multimodal else 0
-        return PixelShuffle(sights[-1], width, compute, rngs=rngs, lora_rank=rank, **dict(config.embedding_options))
+        return PixelShuffle(sights[-1], width, compute, rngs=rngs, **dict(config.embedding_options))
     if config.dmse:
         return DMSE(sights, width, config.merge, compute, rngs=rngs)
     return LastSight(sights[-1][1], width, compute, rngs=rngs)
@@ -97,7 +101,7 @@ def _refiner(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DDR | User
 def _decoder(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DecoderLike:
     size = config.vocabulary_size
     if config.language_model:
-        return config.language_model.build(size, config.width, config.prompt, config.lora_rank, compute, rngs)
+        return config.language_model.build(size, config.width, config.lora_rank, compute, rngs)
     if is_code(config.decoder):
         component = Component("decoder", config.decoder, config.decoder_options)
         return UserDecoder(str(component), component.make(size, config.width, rngs=rngs), size)
@@ -106,7 +110,7 @@ def _decoder(config: OSICConfig, compute: Compute, rngs: nnx.Rngs) -> DecoderLik
 
 
 def token_axes(config: OSICConfig) -> dict[str, int]:
-    """The parameters that have an entry for each token of the vocabulary, and the axis along which those lie."""
+    """Returns the parameters that have an entry for each token, with the axis along which those lie."""
 
     def shapes(size: int) -> dict[str, tuple[int, ...]]:
         resized = dataclasses.replace(config, vocabulary_size=size)
@@ -121,24 +125,26 @@ class OSIC(nnx.Module):
     def __init__(self, config: OSICConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.backbone = config.backbone.build(compute, rngs)
-        self.embedding = _embedding(config, compute, rngs)
+        pretrained = config.language_model and config.language_model.build_embedding(
+            config.backbone.sights[-1], config.embedding_options, config.lora_rank, compute, rngs
+        )
+        self.embedding: Any = pretrained or _embedding(config, compute, rngs)
         self.refiners = nnx.List([_refiner(config, compute, rngs) for _ in range(config.ddr_layers)])
-        self.memory_norm = jax.nn.identity if config.is_multimodal else LayerNorm(config.width)
+        self.memory_norm = jax.nn.identity if pretrained else LayerNorm(config.width)
         self.decoder: Any = _decoder(config, compute, rngs)
 
-    def sights(self, images: UInt8[Array, "B S S 3"], key: Key = None) -> list[Float[Array, "B h h c"]]:
+    def sights(self, images: UInt8[Array, "B S S 3"], key: DropoutKey = None) -> list[Float[Array, "B h h c"]]:
         backbone = self.config.backbone
         return self.backbone((images / 255 - jnp.array(backbone.mean)) / jnp.array(backbone.std), key)
 
     def features(self, images: UInt8[Array, "B S S 3"]) -> list[Float[Array, "B h h c"]]:
-        if self.config.is_multimodal and jax.default_backend() == "cpu":
-            # One tile's activations fill a CPU's cache, so the tower takes the pictures in turn.
+        if self.config.backbone.image_size >= _LARGE_SIDE and jax.default_backend() == "cpu":
             each = jax.lax.map(lambda image: self.as_features(self.sights(image)), images[:, None])
             return [sight[:, 0] for sight in each]
         return self.as_features(self.sights(images))
 
     def as_features(self, sights: Sights) -> list[Float[Array, "B h h c"]]:
-        """A frozen backbone's sights as they are cached: those in use, in float16, pooled if DMSE pools."""
+        """Returns a frozen backbone's sights as they are cached: those in use, in float16, pooled if DMSE pools."""
         sights = sights[-len(self.config.feature_shapes) :]
         limit = float(jnp.finfo(jnp.float16).max)
         return [
@@ -146,12 +152,13 @@ class OSIC(nnx.Module):
             for sight, (side, _, _) in zip(sights, self.config.feature_shapes, strict=True)
         ]
 
-    def encode(
-        self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None, patch_dropout: PatchDropout | None = None
-    ) -> Float[Array, "B T D"]:
-        """The decoder's memory, from images or from their `features`."""
+    def read(self, inputs: ModelInput, key: DropoutKey = None, patch_dropout: PatchDropout | None = None) -> Encoded:
+        """The one way into the model. Training gives a `key`, for dropout."""
         backbone_key, embedding_key, *refiner_keys = split(key, 2 + len(self.refiners))
-        sights = inputs if isinstance(inputs, Sequence) else self.sights(inputs, backbone_key)
+        sights: Any = inputs.features
+        if sights is None:
+            pixels = jnp.asarray(inputs.pixels)
+            sights = self.features(pixels) if self.config.frozen_backbone else self.sights(pixels, backbone_key)
 
         # DMSE and DDR work on any set of patches. Other parts may count on the whole grid.
         drops_first = self.config.embedding == "dmse" and not is_code(self.config.ddr_mode)
@@ -159,19 +166,32 @@ class OSIC(nnx.Module):
         patches = patch_dropout.draw(tokens) if patch_dropout and drops_first else None
         kept = 1.0 if patches is None else patches.shape[1] / tokens
 
-        x = dropout(self.embedding(sights, embedding_key, patches), self.config.dropout, embedding_key)
+        x = embedded = dropout(self.embedding(sights, embedding_key, patches), self.config.dropout, embedding_key)
         for refiner, refiner_key in zip(self.refiners, refiner_keys, strict=True):
             x = refiner(x, refiner_key, kept)
         if patch_dropout and not drops_first:
-            x = patch_tokens(x, patch_dropout.draw(x.shape[1]))
-        return self.memory_norm(x)
+            patches = patch_dropout.draw(x.shape[1])
+            x = patch_tokens(x, patches)
+        if inputs.token_mask is not None and patches is not None:
+            inputs = inputs._replace(token_mask=jnp.take_along_axis(inputs.token_mask, patches, axis=1))
+        memory = self.memory_norm(x)
+        return Encoded(memory, self.decoder.read(memory, inputs), (sights, embedded, x))
+
+    def logits(
+        self,
+        encoded: Encoded,
+        tokens: Int[Array, "B P"],
+        positions: Int[Array, "B P"],
+        key: DropoutKey = None,
+        *,
+        unpacked: tuple[int, int],
+    ) -> Float[Array, "B P V"]:
+        """Teacher forcing over packed rows. `unpacked` is the most captions in a row, and tokens in a caption."""
+        return teacher_forced(self.decoder, encoded.context, tokens, positions, key, unpacked)
 
     def check_causal(self) -> None:
         """Raises for a user's decoder that reads ahead."""
         if isinstance(self.decoder, UserDecoder):
-            features = [jax.ShapeDtypeStruct((1, *shape), jnp.float16) for shape in self.config.feature_shapes]
-            self.decoder.require_causal(jax.eval_shape(lambda x: nnx.clone(self).encode(x), features).shape[1:])
-
-    def read(self, inputs: UInt8[Array, "B S S 3"] | Sights, key: Key = None) -> Any:
-        """All the work that is done once an image, however many captions follow."""
-        return self.decoder.read(self.encode(inputs, key))
+            features: Any = [jax.ShapeDtypeStruct((1, *shape), jnp.float16) for shape in self.config.feature_shapes]
+            encoded = jax.eval_shape(lambda inputs: nnx.clone(self).read(inputs), ModelInput(features=features))
+            self.decoder.require_causal(encoded.memory.shape[1:])

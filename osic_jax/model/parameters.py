@@ -4,7 +4,10 @@
 names, such as `decoder.layers.0.mlp.up.kernel`, are what checkpoints store.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
@@ -14,25 +17,74 @@ from flax import nnx
 from jaxtyping import Array
 
 Params = dict[str, Array]
+Value = TypeVar("Value")
 Module = TypeVar("Module", bound=nnx.Module)
+
+
+@dataclass(frozen=True)
+class PathFilter:
+    """The paths that match a glob pattern of `include` and none of `exclude`. A `*` matches dots too."""
+
+    include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = ()
+
+    def __contains__(self, path: str) -> bool:
+        is_included = any(fnmatchcase(path, pattern) for pattern in self.include)
+        return is_included and not any(fnmatchcase(path, pattern) for pattern in self.exclude)
+
+    def select(self, params: Mapping[str, Value]) -> dict[str, Value]:
+        return {path: value for path, value in params.items() if path in self}
+
+
+BACKBONE = PathFilter(("backbone.*",))
+HEAD = PathFilter(exclude=BACKBONE.include)
+
+
+def as_backbone(weights: Mapping[str, Value]) -> dict[str, Value]:
+    """Returns a backbone's own weights, under their paths in the whole model."""
+    return {f"backbone.{path}": value for path, value in weights.items()}
+
+
+class Role(Enum):
+    """What a parameter is, which decides how it is optimised. A layer declares it: `nnx.Param(x, role=Role.TABLE)`."""
+
+    MATRIX = auto()  # Of a linear map. It decays, and Muon can update it.
+    ADAPTER = auto()  # A matrix of LoRA.
+    TABLE = auto()  # A row for each token. It decays.
+    VECTOR = auto()  # A bias, a gain or a position's embedding.
+    STATISTIC = auto()  # State that a call may change and no optimiser does, such as a batch norm's.
+
+
+def _role_of(attribute: str, variable: nnx.Variable) -> Role:
+    """Flax's own layers declare theirs by convention: LoRA by its type, and a matrix as the layer's `kernel`."""
+    if not isinstance(variable, nnx.Param):
+        return Role.STATISTIC
+    if isinstance(declared := variable.get_metadata().get("role"), Role):
+        return declared
+    if isinstance(variable, nnx.LoRAParam):
+        return Role.ADAPTER
+    return Role.MATRIX if attribute == "kernel" else Role.VECTOR
 
 
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def _leaves(state: nnx.State, kind: Any = ...) -> dict[str, Any]:
-    flat = nnx.to_flat_state(nnx.filter_state(state, nnx.All(kind, nnx.Not(nnx.RngState))))
-    return {_name(path): leaf.get_value() for path, leaf in flat}
+def _stored(state: nnx.State) -> Iterable[tuple[tuple[Any, ...], nnx.Variable]]:
+    return nnx.to_flat_state(nnx.filter_state(state, nnx.Not(nnx.RngState)))
+
+
+def _leaves(state: nnx.State) -> dict[str, Any]:
+    return {_name(path): leaf.get_value() for path, leaf in _stored(state)}
 
 
 def parameters_of(module: nnx.Module) -> Params:
-    """All that is stored of a module, trained or not, in float32."""
+    """Returns all that is stored of a module, trained or not, in float32."""
     return {name: value.astype(jnp.float32) for name, value in _leaves(nnx.state(module)).items()}
 
 
 def statistics_of(module: nnx.Module, names: Collection[str]) -> Params:
-    """State that is no `nnx.Param`, such as a batch norm's. A call may change it, and no optimiser does."""
+    """Returns the present values of the statistics that have these names."""
     if not names:
         return {}
     return {name: jnp.float32(value) for name, value in _leaves(nnx.state(module)).items() if name in names}
@@ -73,8 +125,11 @@ class Blueprint(Generic[Module]):
         return {name: jax.ShapeDtypeStruct(leaf.shape, jnp.float32) for name, leaf in _leaves(self._traced[1]).items()}
 
     @cached_property
-    def untrained(self) -> frozenset[str]:
-        return frozenset(_leaves(self._traced[1], nnx.Not(nnx.Param)))
+    def roles(self) -> dict[str, Role]:
+        return {_name(path): _role_of(path[-1], variable) for path, variable in _stored(self._traced[1])}
+
+    def paths(self, role: Role) -> set[str]:
+        return {path for path, found in self.roles.items() if found is role}
 
     @property
     def keys_taken(self) -> int:
@@ -86,14 +141,18 @@ class Blueprint(Generic[Module]):
             return parameters_of(self._build(nnx.Rngs(seed)))
 
     def bind(self, params: Mapping[str, Any]) -> Module:
-        """The module with these weights. Parts that won't be called may be left out."""
+        """Returns the module with these weights, of any float type. Parts that won't be called may be left out."""
 
-        def value(name: str, like: jax.ShapeDtypeStruct) -> Any:
+        def value(name: str, variable: nnx.Variable, like: jax.ShapeDtypeStruct) -> Any:
+            if name in params and name in self.shapes:
+                return (
+                    params[name] if variable.get_metadata().get("widened_in_use") else params[name].astype(like.dtype)
+                )
             if name in self.shapes:
-                return params[name].astype(like.dtype) if name in params else like
+                return like
             is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
             return jnp.broadcast_to(jax.random.key(0), like.shape) if is_key else jnp.zeros(like.shape, like.dtype)
 
         graph, state, _ = self._traced
-        flat = {path: jax.tree.map(partial(value, _name(path)), leaf) for path, leaf in nnx.to_flat_state(state)}
+        flat = {path: jax.tree.map(partial(value, _name(path), leaf), leaf) for path, leaf in nnx.to_flat_state(state)}
         return nnx.merge(graph, nnx.from_flat_state(flat))

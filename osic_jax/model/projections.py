@@ -7,8 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from osic_jax.errors import OsicError
-from osic_jax.model.language_model import lora
-from osic_jax.model.layers import Compute, Key, fold, linear
+from osic_jax.model.layers import Compute, DropoutKey, fold, linear, lora
 from osic_jax.model.patches import Patches, patch_tokens
 
 
@@ -19,7 +18,7 @@ class LastSight(nnx.Module):
         self.out = linear(channels, width, compute, rngs)
 
     def __call__(
-        self, sights: Sequence[Float[Array, "B h h c"]], key: Key = None, patches: Patches = None
+        self, sights: Sequence[Float[Array, "B h h c"]], key: DropoutKey = None, patches: Patches = None
     ) -> Float[Array, "B T D"]:
         return self.out(patch_tokens(sights[-1], patches)).astype(jnp.float32)
 
@@ -47,7 +46,7 @@ class PixelShuffle(nnx.Module):
         self.lora = lora(channels * factor**2, width, lora_rank, compute, rngs)
 
     def __call__(
-        self, sights: Sequence[Float[Array, "B h h c"]], key: Key = None, patches: Patches = None
+        self, sights: Sequence[Float[Array, "B h h c"]], key: DropoutKey = None, patches: Patches = None
     ) -> Float[Array, "B T D"]:
         tokens = patch_tokens(fold(sights[-1], self.factor), patches)
         x = self.out(tokens).astype(jnp.float32)

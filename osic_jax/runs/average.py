@@ -17,7 +17,9 @@ _LEAST_COSINE = 0.5  # Models that began from different random weights are far b
 
 def _check_shape(first: TrainedModel, other: TrainedModel) -> None:
     ours, theirs = first.recipe.model, other.recipe.model
-    ours = dataclasses.replace(ours, backbone=first.recipe.backbone, dropout=theirs.dropout)
+    ours = dataclasses.replace(
+        ours, backbone=first.recipe.backbone, dropout=theirs.dropout, frozen_backbone=theirs.frozen_backbone
+    )
     theirs = dataclasses.replace(theirs, backbone=other.recipe.backbone)
     if differing := [name for name, value in vars(ours).items() if value != getattr(theirs, name)]:
         raise OsicError(
@@ -27,9 +29,9 @@ def _check_shape(first: TrainedModel, other: TrainedModel) -> None:
 
 
 def _token_weights(model: TrainedModel) -> np.ndarray:
-    """Without the biases, which follow the words' frequencies in any model."""
+    """Returns the tables of tokens. The biases follow the words' frequencies in any model, so they are left out."""
     tables = [model.params[path] for path in token_axes(model.recipe.model)]
-    return np.concatenate([table.ravel() for table in tables if table.ndim > 1])
+    return np.concatenate([np.ravel(table).astype(np.float32) for table in tables if table.ndim > 1])
 
 
 def average(models: Sequence[TrainedModel]) -> TrainedModel:
@@ -45,7 +47,7 @@ def average(models: Sequence[TrainedModel]) -> TrainedModel:
             )
     # In float64 the mean of equal values is exact, so a backbone that they share is still the hub's.
     params = {
-        name: np.asarray(np.mean([model.params[name] for model in models], 0, np.float64), np.float32)
+        name: np.asarray(np.mean([model.params[name].astype(np.float64) for model in models], 0), np.float32)
         for name in first.params
     }
     record = functools.reduce(operator.or_, (model.recipe.trained_on for model in models))

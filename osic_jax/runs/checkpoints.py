@@ -1,4 +1,4 @@
-"""A run's orbax checkpoints: the last two, and the best by validation CIDEr.
+"""A run's orbax checkpoints: the last two, and the best.
 
 `checkpoints/<step>/` has three items: `params`, `optimiser` and `info`. Frozen weights lie beside the steps, once.
 Older checkpoints go only after a new one is written, so a failure never costs one that was whole.
@@ -14,7 +14,6 @@ import threading
 import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,9 +27,8 @@ from orbax.checkpoint import checkpoint_managers as keep
 
 from osic_jax.console import warn
 from osic_jax.errors import OsicError
-from osic_jax.runs.frozen import digest_of, frozen_file, read_frozen, remove_frozen
 from osic_jax.runs.migrations import FORMAT_VERSION, migrate_checkpoint_info, migrate_optimiser
-from osic_jax.runs.tensor_file import write_tensors
+from osic_jax.runs.tensor_file import digest_of, frozen_file, read_frozen, remove_frozen, write_tensors
 
 _KEEP_LAST = 2
 _SECONDS_TO_SETTLE = 5
@@ -121,14 +119,21 @@ def _read_item(folder: Path) -> dict[str, Any]:
 
 def _best(infos: Mapping[int, Mapping[str, Any]]) -> int | None:
     """Of equals the later wins, but step 0, the starting model, has to be beaten if it scores at all."""
-    scores = {step: info["cider"] for step, info in infos.items() if isinstance(info.get("cider"), int | float)}
-    return max(scores, key=lambda step: (scores[step], step == 0 and scores[0] > 0, step), default=None)
+
+    def rank(step: int) -> tuple[Any, ...]:
+        score = infos[step]["score"]
+        return infos[step].get("standing", [0, 0]), score, step == 0 and score != 0, step
+
+    return max(
+        (step for step, info in infos.items() if isinstance(info.get("score"), int | float)), key=rank, default=None
+    )
 
 
 class Checkpoints:
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()  # orbax fails on a relative path.
-        self._writing: Future[None] | None = None
+        self._manager: ocp.CheckpointManager | None = None  # While a checkpoint is being written.
+        self._saving = contextlib.ExitStack()
         self._frozen: str | None = None  # The digest of the frozen weights that go with the next checkpoints.
 
     def steps(self) -> list[int]:
@@ -171,27 +176,13 @@ class Checkpoints:
             write_tensors(frozen_file(self._path, self._frozen), weights)
 
     def save(self, step: int, params: Mapping[str, Any], optimiser: Mapping[str, Any], info: Mapping[str, Any]) -> None:
-        """Every host calls this. One host copies the arrays and goes on, while a thread writes them."""
+        """Every host calls this. With one host, orbax writes in the background."""
         self.wait()
         trees = {"params": dict(params), "optimiser": dict(optimiser)}
-        if jax.process_count() > 1:  # Hosts meet through the devices, which only one thread may ask of them.
-            self._write(step, trees, info)
-            return
-        trees = jax.device_get(trees)
-        if jax.default_backend() == "cpu":  # Those are views of memory that the next step takes over.
-            trees = jax.tree.map(np.array, trees)
-        pool = ThreadPoolExecutor(1, "checkpoint")
-        self._writing = pool.submit(self._write, step, trees, info)
-        pool.shutdown(wait=False)
-
-    def wait(self, only_if_done: bool = False) -> None:
-        """For the checkpoint that is being written. Raises if that failed."""
-        if self._writing and (self._writing.done() or not only_if_done):
-            writing = self._writing
-            self._writing = None
-            writing.result()
-
-    def _write(self, step: int, trees: dict[str, Any], info: Mapping[str, Any]) -> None:
+        if jax.process_count() == 1:
+            trees = jax.device_get(trees)
+            if jax.default_backend() == "cpu":  # Those are views of memory that the next step takes over.
+                trees = jax.tree.map(np.array, trees)
         checksums = {name: _checksum(tree) for name, tree in trees.items()}
         info = {**info, "format_version": FORMAT_VERSION, "frozen": self._frozen, "checksums": checksums}
         items = {name: ocp.args.PyTreeSave(tree) for name, tree in trees.items()}
@@ -201,14 +192,28 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             preservation_policy=keep.AnyPreservationPolicy(policies),
             todelete_subdir=_DISCARDED,  # Moved first, so that a kill leaves no half of a checkpoint under a number.
-            enable_async_checkpointing=False,
+            enable_async_checkpointing=jax.process_count() == 1,  # Several hosts would have to agree when it is done.
         )
         if jax.process_index() == 0:
             self._sweep()  # What a killed save left may be what fills the disk.
         self._require_room(trees, f"Could not save step {step}")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._tidying_after(step))
+            self._manager = stack.enter_context(ocp.CheckpointManager(self._path, options=options))
+            self._manager.save(step, args=ocp.args.Composite(**items, info=ocp.args.JsonSave(info)), force=True)
+            self._saving = stack.pop_all()
+        self.wait(only_if_done=True)
+
+    def wait(self, only_if_done: bool = False) -> None:
+        """Waits for the checkpoint that is being written, and raises if that failed."""
+        if not (only_if_done and self._manager and self._manager.is_saving_in_progress()):
+            self._saving.close()
+
+    @contextlib.contextmanager
+    def _tidying_after(self, step: int) -> Iterator[None]:
         try:
-            with _quietly(), ocp.CheckpointManager(self._path, options=options) as manager:
-                manager.save(step, args=ocp.args.Composite(**items, info=ocp.args.JsonSave(info)), force=True)
+            with _quietly():
+                yield
         except (OSError, ValueError) as error:  # tensorstore reports a full disk as a ValueError.
             atexit.register(_wait_until_idle)
             self._sweep()
@@ -217,6 +222,8 @@ class Checkpoints:
                 f"Could not save step {step} in {self._path} ({free / 1e9:.2f} GB free): {str(error)[:200]}\n"
                 "Earlier checkpoints are whole. Make room or mend the permissions, and run the same command again."
             ) from error
+        finally:
+            self._manager = None
         if jax.process_index() == 0:
             self._sweep()
             infos = [self.info(kept) for kept in self.steps()]

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from osic_jax.backbones import backbone_from_json, backbone_to_json
 from osic_jax.config import Config, flatten, nest
 from osic_jax.errors import OsicError
 from osic_jax.files import write_json
-from osic_jax.language_models import language_model_from_json, language_model_to_json
+from osic_jax.pretrained.backbones import backbone_from_json, backbone_to_json
+from osic_jax.pretrained.language_models import language_model_from_json, language_model_to_json
 from osic_jax.runs.migrations import FORMAT_VERSION, migrate_config, migrate_document
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained_on import TrainedOn
@@ -45,7 +45,7 @@ def write_document(file: Path, content: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def unless_edited(file: Path) -> Iterator[None]:
+def parsing(file: Path) -> Iterator[None]:
     """Turns an error in using a document's fields into one that says that the file was edited or damaged."""
     try:
         yield
@@ -81,7 +81,7 @@ def _digest(tokenizer: Mapping[str, Any]) -> str:
 def read_config(folder: Path) -> Config:
     """Reads a stored config, and imports none of the code that it names."""
     stored = read_document(folder / "config.json")
-    with unless_edited(folder / "config.json"):
+    with parsing(folder / "config.json"):
         return Config.of(migrate_config(flatten(stored["config"])))
 
 
@@ -94,9 +94,9 @@ def read_recipe(folder: Path, trust: Trust) -> Recipe:
     vocabulary = read_document(folder / "vocab.json")
     if _digest(vocabulary) != stored.get("vocabulary_digest"):
         raise OsicError(f"The vocabulary in {folder / 'vocab.json'} is not the one this model was trained with.")
-    with unless_edited(folder / "vocab.json"):
+    with parsing(folder / "vocab.json"):
         tokenizer = tokenizer_from_json(vocabulary)
-    with unless_edited(folder / "config.json"):
+    with parsing(folder / "config.json"):
         if (blocks := np.sum(stored["backbone"].get("depths", stored["backbone"].get("depth", 0)))) > _MOST_BLOCKS:
             raise OsicError(f"its backbone has {blocks:,} blocks, and the limit is {_MOST_BLOCKS:,}.")
         data = {
@@ -113,7 +113,7 @@ def _read_trained_on(file: Path) -> TrainedOn:
     if not file.exists():
         return TrainedOn()
     stored = read_document(file)
-    with unless_edited(file):
+    with parsing(file):
         return TrainedOn.from_json(stored)
 
 

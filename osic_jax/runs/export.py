@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from osic_jax.backbones import convert_pretrained, locate_pretrained
-from osic_jax.backbones.hub import is_hub_id
-from osic_jax.backbones.locate import PretrainedFiles
 from osic_jax.console import say
 from osic_jax.errors import OsicError
 from osic_jax.files import building_folder, write_text
-from osic_jax.model.paths import BACKBONE, as_backbone
-from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document, write_recipe
+from osic_jax.model.parameters import BACKBONE, Role, as_backbone
+from osic_jax.pretrained.backbones import convert_pretrained
+from osic_jax.pretrained.hub import is_hub_id
+from osic_jax.pretrained.locate import PretrainedFiles, locate_pretrained
+from osic_jax.runs.documents import as_text, parsing, read_document, write_document, write_recipe
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.tensor_file import write_tensors
 
@@ -67,7 +67,9 @@ def _backbone_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tu
     theirs = as_backbone(convert_pretrained(name, files, recipe.backbone.image_size)[1])
     shapes_agree = {k: v.shape for k, v in theirs.items()} == {k: v.shape for k, v in backbone.items()}
     # Resized position embeddings may differ in their last bits from machine to machine.
-    if not shapes_agree or not all(np.allclose(backbone[k], v, rtol=0, atol=1e-6) for k, v in theirs.items()):
+    if not shapes_agree or not all(
+        np.allclose(np.float32(backbone[k]), np.float32(v), rtol=0, atol=1e-6) for k, v in theirs.items()
+    ):
         return None, set()
     return _source(name, files), set(theirs)
 
@@ -82,7 +84,7 @@ def _language_model_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray])
 
 
 def stored_as(dtype: str, recipe: Recipe, params: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    exact = recipe.blueprint().untrained  # A count may not fit 16 bits.
+    exact = recipe.blueprint().paths(Role.STATISTIC)  # A count may not fit 16 bits.
     with np.errstate(over="ignore"):
         tensors = {name: np.array(x, np.float32 if name in exact else dtype, order="C") for name, x in params.items()}
     if lost := [name for name, x in tensors.items() if not np.isfinite(x).all()]:
@@ -127,7 +129,7 @@ def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> t
     file = folder / "model.safetensors"
     if not file.is_file() or _sha256(file) != about.get("sha256"):
         raise OsicError(f"{file} is missing or damaged. Copy or export it again.")
-    with unless_edited(folder / "export.json"):
+    with parsing(folder / "export.json"):
         step = int(about["step"])
         sources = {
             part: {key: as_text(about[part][key]) for key in ("hub_id", "revision", "sha256")}
@@ -135,7 +137,7 @@ def read_weights(folder: Path, recipe: Recipe, backbone: str | None = None) -> t
             if about.get(part)
         }
     try:
-        params = {name: x.astype(np.float32, copy=False) for name, x in safetensors.numpy.load_file(file).items()}
+        params = safetensors.numpy.load_file(file)
     except (safetensors.SafetensorError, TypeError) as error:
         raise OsicError(f"{file} is damaged ({error}). Copy or export it again.") from error
     if source := sources.get("backbone"):

@@ -17,10 +17,10 @@ from osic_jax.runs.documents import (
     TRAINED_ON,
     Trust,
     as_text,
+    parsing,
     read_config,
     read_document,
     read_recipe,
-    unless_edited,
     write_document,
     write_recipe,
 )
@@ -48,7 +48,7 @@ class RunFolder:
         if not file.exists():
             return None
         stored = read_document(file)
-        with unless_edited(file):
+        with parsing(file):
             splits = {name: list(dict.fromkeys(ids)) for name, ids in stored["splits"].items()}
             marks = {key: as_text(mark) for key, mark in stored["marks"].items()}
             digests = {key: as_text(digest) for key, digest in stored["digests"].items()}
@@ -56,14 +56,14 @@ class RunFolder:
 
     def history(self) -> History:
         """For opening its data as its training did."""
-        with unless_edited(self.path / "config.json"):
+        with parsing(self.path / "config.json"):
             merges_copies = "merged" in read_document(self.path / "config.json")["data"]["train"]
         return History(self.stored_split(), merges_copies=merges_copies)
 
     def start(self, trust: Trust = False) -> Recipe | None:
         """Step 0's recipe, if that is a starting model whose tokens are not the run's."""
         folder = self.path / "start"
-        return self.recipe(trust).speaking_as(read_recipe(folder, trust)) if folder.is_dir() else None
+        return self.recipe(trust).with_text_of(read_recipe(folder, trust)) if folder.is_dir() else None
 
     def write_start(self, recipe: Recipe | None) -> None:
         shutil.rmtree(self.inside("start"), ignore_errors=True)

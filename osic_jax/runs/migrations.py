@@ -5,7 +5,7 @@ Format 3 added config keys, language models, the pictures that were trained on, 
 image's share of the added scores. It also keeps frozen weights in a file of their own, and renames a checkpoint's live
 weights.
 Format 4 added config keys, the score that ranks a checkpoint, perceptual hashes, and the settings of stored scores.
-It has no cuDNN attention.
+It has no cuDNN attention, and frozen weights keep the type that they came in.
 
 A config key or a backbone's field that a file lacks takes its default, which is what the older release did.
 What an older release didn't store about its data is guessed here too.
@@ -46,6 +46,9 @@ def migrate_document(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     if name == "scores.json":  # Of all the settings, it knew these.
         settings = {f"decode.{key}": stored.get(key) for key in ("beam_size", "length_penalty")}
         return {"settings": settings | {"data.path": stored.get("data")}, "references_digest": None, **stored}
+    if name == "config.json" and isinstance(fields := stored.get("language_model"), dict) and "multimodal" in fields:
+        fields = dict(fields)  # Format 3 told its two families apart by that flag.
+        return {**stored, "language_model": fields | {"family": "idefics3"} if fields.pop("multimodal") else fields}
     return _ADDED_FIELDS.get(name, {}) | dict(stored)
 
 

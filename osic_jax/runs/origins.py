@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from osic_jax.backbones.hub import is_hub_id
 from osic_jax.config.typed import NAMED_DATA
+from osic_jax.pretrained.hub import is_hub_id
 from osic_jax.runs.documents import read_config
 from osic_jax.runs.export import is_export
 from osic_jax.runs.migrations import trained_on

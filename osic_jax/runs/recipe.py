@@ -3,29 +3,30 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jaxtyping import Bool, Int, UInt8
 
-from osic_jax.backbones.swin.model import SwinConfig
 from osic_jax.config import Config, is_code
 from osic_jax.config.inheritance import with_text_of
 from osic_jax.errors import OsicError
-from osic_jax.language_models import read_language_model
-from osic_jax.language_models.llama.model import LlamaConfig
-from osic_jax.model.backbone import BackboneConfig
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, OSICConfig
-from osic_jax.model.parameters import Blueprint, Params
-from osic_jax.model.paths import BACKBONE, LANGUAGE_MODEL, WITH_CONNECTOR, PathFilter, as_backbone
-from osic_jax.model.user_decoder import teacher_forced
+from osic_jax.model.parameters import BACKBONE, Blueprint, Params, PathFilter, Role, as_backbone
+from osic_jax.model.protocols import BackboneConfig, LanguageModelConfig
+from osic_jax.pretrained.language_models import read_language_model
+from osic_jax.pretrained.swin.model import SwinConfig
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import as_caption
 from osic_jax.text.chat import ChatTokenizer
-from osic_jax.text.tokens import Prompt, Tokenizer
+from osic_jax.text.tokens import Tokenizer
 
 
 class _Unbuilt:
@@ -48,23 +49,17 @@ class Recipe:
     tokenizer: Tokenizer
     data: dict[str, Any] = dataclasses.field(default_factory=dict)  # By split: counts and digests.
     trained_on: TrainedOn = dataclasses.field(default=TrainedOn(), compare=False)
-    language_model: LlamaConfig | None = None  # Stored for the same reason as the backbone.
-
-    @property
-    def predates_records(self) -> bool:
-        """True if training began in a release that identified pictures by their names."""
-        return "merged" not in self.data["train"]
+    language_model: LanguageModelConfig | None = None  # Stored for the same reason as the backbone.
 
     @property
     def model(self) -> OSICConfig:
         model = self.config.model
         backbone = self.backbone
-        tokenizer = self.tokenizer
         if isinstance(backbone, SwinConfig):
             backbone = dataclasses.replace(backbone, drop_path=model.backbone.drop_path)
         return OSICConfig(
             backbone=backbone,
-            vocabulary_size=len(tokenizer),
+            vocabulary_size=len(self.tokenizer),
             width=model.width,
             heads=model.heads,
             hidden=model.hidden,
@@ -81,21 +76,38 @@ class Recipe:
             decoder=model.decoder.name,
             decoder_options=model.decoder.options,
             language_model=self.language_model,
-            prompt=tokenizer.prompt(model.decoder.prompt) if isinstance(tokenizer, ChatTokenizer) else Prompt(),
             lora_rank=model.decoder.lora_rank,
+            frozen_backbone=model.backbone.frozen,
         )
 
-    @property
-    def language_model_paths(self) -> PathFilter:
-        """The weights outside the backbone that the language model's files hold."""
-        if self.language_model is None:
-            return PathFilter(include=())
-        return WITH_CONNECTOR if self.language_model.multimodal else LANGUAGE_MODEL
+    @cached_property
+    def prompt(self) -> tuple[int, ...]:
+        """The ids of the config's prompt. Only a language model has any."""
+        return (
+            self.tokenizer.prompt(self.config.model.decoder.prompt) if isinstance(self.tokenizer, ChatTokenizer) else ()
+        )
+
+    def prompts(self, images: int) -> tuple[Int[np.ndarray, "n K"] | None, Bool[np.ndarray, "n K"] | None]:
+        """Returns the prompt's ids and mask, with a row for each image."""
+        if not self.prompt:
+            return None, None
+        ids = np.broadcast_to(np.array(self.prompt, np.int32), (images, len(self.prompt)))
+        return ids, np.broadcast_to(True, ids.shape)
+
+    def model_input(self, pixels: UInt8[np.ndarray, "B S S 3"]) -> ModelInput:
+        ids, mask = self.prompts(len(pixels))
+        return ModelInput(pixels=pixels, prompt_ids=ids, prompt_mask=mask)
+
+    def abstract_input(self, images: int) -> ModelInput:
+        """Returns the shapes and types of an input of pixels."""
+        side = self.backbone.image_size
+        inputs = self.model_input(np.broadcast_to(np.uint8(0), (images, side, side, 3)))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
 
     def language_model_weights(self, name: str, files: Sequence[Path]) -> dict[str, Any]:
         assert self.language_model
-        shapes = {path: like.shape for path, like in self.language_model_paths.select(self.blueprint().shapes).items()}
-        return read_language_model(name, files, self.language_model, shapes)
+        wanted = self.language_model.pretrained.select(self.blueprint().shapes)
+        return read_language_model(name, files, self.language_model, {path: x.shape for path, x in wanted.items()})
 
     @property
     def max_tokens(self) -> int:
@@ -105,36 +117,37 @@ class Recipe:
         """Returns a search's row as the text that is scored."""
         return as_caption(tokens, self.tokenizer, self.config.data.max_words, self.config.decode.sentences)
 
-    def speaking_as(self, other: "Recipe") -> "Recipe":
+    def with_text_of(self, other: "Recipe") -> "Recipe":
         """Returns this recipe with the other's tokenizer and decoding settings."""
         return dataclasses.replace(self, config=with_text_of(self.config, other.config), tokenizer=other.tokenizer)
 
+    def with_frozen_backbone(self) -> "Recipe":
+        return dataclasses.replace(self, config=self.config.updated({"model.backbone.frozen": True}))
+
     def overridden(self, overrides: Mapping[str, Any]) -> "Recipe":
-        config = self.config.for_use(overrides)
-        if isinstance(self.tokenizer, ChatTokenizer):
-            self.tokenizer.prompt(config.model.decoder.prompt)  # Refuses a bad one before any weights are read.
-        return dataclasses.replace(self, config=config)
+        recipe = dataclasses.replace(self, config=self.config.for_use(overrides))
+        recipe.prompts(1)  # Refuses a bad one before any weights are read.
+        return recipe
 
     def try_out(self) -> dict[str, tuple[int, ...]]:
         """Traces a picture through the model, so a faulty component shows at once. Returns the weights' shapes."""
         blueprint = self.blueprint()
 
-        def caption(params: Params) -> Any:
+        def caption(params: Params, inputs: ModelInput) -> Any:
             model = blueprint.bind(params)
-            side = self.backbone.image_size
-            image = model.read(jnp.zeros((2, side, side, 3), jnp.uint8))
+            encoded = model.read(inputs)
             tokens = jnp.zeros((2, self.max_tokens), jnp.int32)
-            logits = teacher_forced(model.decoder, image, tokens, tokens, None, (1, self.max_tokens))
-            cache = model.decoder.empty_cache(image, 1, self.max_tokens)
-            return logits, model.decoder.step(image, cache, tokens[:, :1], tokens[0, 0], tokens[:, None])
+            logits = model.logits(encoded, tokens, tokens, unpacked=(1, self.max_tokens))
+            cache = model.decoder.empty_cache(encoded.context, 1, self.max_tokens)
+            return logits, model.decoder.step(encoded.context, cache, tokens[:, :1], tokens[0, 0], tokens[:, None])
 
-        jax.eval_shape(caption, blueprint.shapes)
+        jax.eval_shape(caption, blueprint.shapes, self.abstract_input(2))
         return {path: like.shape for path, like in blueprint.shapes.items()}
 
     def trainable(self, blueprint: Blueprint[OSIC], backbone_waits: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the parameters that train. `backbone_waits` is true during `train.frozen_epochs`."""
         patterns = self.config.train.trainable_patterns
-        parameters = {path: like for path, like in blueprint.shapes.items() if path not in blueprint.untrained}
+        parameters = {path: x for path, x in blueprint.shapes.items() if blueprint.roles[path] is not Role.STATISTIC}
         never = BACKBONE.include if self.config.model.backbone.frozen else ()
         for pattern in patterns:
             if not PathFilter((pattern,)).select(parameters):
@@ -149,7 +162,9 @@ class Recipe:
                 )
         if self.language_model and not patterns:
             # Without LoRA, a pretrained connector is all that there is to train.
-            frozen = self.language_model_paths if self.config.model.decoder.lora_rank else LANGUAGE_MODEL
+            frozen = (
+                self.language_model.pretrained if self.config.model.decoder.lora_rank else self.language_model.frozen
+            )
             parameters = {path: like for path, like in parameters.items() if path not in frozen}
         trained = PathFilter(patterns or ("*",), BACKBONE.include if backbone_waits else never).select(parameters)
         if not trained:

@@ -2,19 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from osic_jax.backbones.hub import HubError, fetch, fetch_if_there, is_hub_id
-from osic_jax.backbones.settings import read_settings
 from osic_jax.config import Config, blaming
+from osic_jax.console import warn
 from osic_jax.data.sources.splits import History
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
+from osic_jax.pretrained.hub import HubError, fetch, fetch_if_there, is_hub_id
+from osic_jax.pretrained.locate import refuse_adapter
+from osic_jax.pretrained.settings import read_settings
 from osic_jax.runs import export
 from osic_jax.runs.documents import TRAINED_ON, Trust, read_config, read_document, read_recipe, require_trust_in_reader
 from osic_jax.runs.recipe import Recipe
@@ -57,6 +59,7 @@ def _locate(model: ModelName) -> Path:
     """Downloads an export whole, and of a model that transformers saved only the config."""
     folder = expand_home(model)
     if os.path.exists(folder):
+        refuse_adapter(folder)
         return folder
     if model in SHIPPED:
         return SHIPPED[str(model)]
@@ -129,5 +132,44 @@ def open_model(
         step, params, *_ = run.checkpoints.weights(checkpoint)
         if step == 0 and (start := run.start(trust)):
             recipe, in_use = start, start.overridden(overrides or {})
+    if step == 0 and checkpoint == "best" and recipe.config.train.init_from:
+        other = " --checkpoint last gives the trained one." if run else ""
+        warn(f"{model} gives the model that its training started from, since no trained checkpoint beat it.{other}")
     _check_fit(recipe, params, folder)
     return TrainedModel(in_use, recipe.config, params, step, folder, run)
+
+
+def _tokens(model: TrainedModel) -> tuple[Any, bool]:
+    stored = model.recipe.tokenizer.to_json()
+    return stored.get("words") or stored["subwords"], model.recipe.tokenizer.by_character
+
+
+def _summary(model: TrainedModel) -> str:
+    tokenizer = model.recipe.tokenizer
+    return f"{len(tokenizer):,} {'words' if 'words' in tokenizer.to_json() else 'sub-words'}"
+
+
+def open_models(
+    models: ModelName | Sequence[ModelName] | None,
+    checkpoint: str | int = "best",
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trust: Trust = False,
+    backbone: ModelName | None = None,
+    for_data: bool = False,
+) -> list[TrainedModel]:
+    """Opens one model, or several that are to work together. `for_data` applies to the first alone."""
+    names = [models] if models is None or isinstance(models, str | os.PathLike) else list(models)
+    if not names:
+        raise OsicError("The list of models is empty.")
+    first = open_model(names[0], checkpoint, overrides, trust=trust, backbone=backbone, for_data=for_data)
+    members = [first]
+    for name in names[1:]:
+        member = open_model(name, checkpoint, overrides, trust=trust, backbone=backbone)
+        members.append(member)
+        if _tokens(member) != _tokens(first):
+            raise OsicError(
+                f"{names[0]} ({_summary(first)}) and {name} ({_summary(member)}) have different tokenizers, so they "
+                "can't be combined. Train them on the same captions, with the same data.* keys."
+            )
+    return members

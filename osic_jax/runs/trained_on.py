@@ -26,10 +26,6 @@ class TrainedOn:
         decoded = with_checks(list(records), "Checking train images", "trained on")
         return cls(pictures_of(decoded), complete=True)
 
-    @property
-    def digests(self) -> Pictures:
-        return self.pictures
-
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
         pictures = {**self.pictures, **other.pictures}
         return TrainedOn(

@@ -1,11 +1,13 @@
-"""A pretrained vision-language model as a recipe: its tower, pixel shuffle and language model fill our slots."""
+"""A pretrained vision-language model as a recipe: its tower, connector and language model fill our slots."""
 
 from typing import Any
 
-from osic_jax.backbones import describe_pretrained, load_pretrained, locate_pretrained
 from osic_jax.config import Config
-from osic_jax.language_models import open_language_model
-from osic_jax.model.paths import as_backbone
+from osic_jax.model.parameters import as_backbone
+from osic_jax.pretrained.backbones import describe_pretrained, load_pretrained
+from osic_jax.pretrained.language_models import open_vision_language_model
+from osic_jax.pretrained.locate import locate_pretrained
+from osic_jax.pretrained.registry import VISION_LANGUAGE
 from osic_jax.runs.recipe import Recipe
 
 ONE_SENTENCE = "Provide a one-sentence caption for the provided image."
@@ -13,20 +15,16 @@ _NO_DATA = {"images": 0, "captions": 0, "merged": 0}
 
 
 def vision_language_recipe(name: str) -> Recipe:
-    """`name` is a hub id or a folder of the Idefics3 family. No weights are read."""
-    language_model = open_language_model(name, "idefics3")
-    tower = describe_pretrained(name)
-    grid = tower.image_size // tower.patch  # type: ignore[attr-defined]
+    """`name` is a hub id or a folder. No weights are read."""
+    language_model, tokenizer, settings = open_vision_language_model(name)
+    slots = VISION_LANGUAGE[settings["model_type"]].slots(settings, describe_pretrained(name))
     config = Config.of(
         {
             "data.tokenizer": "subwords",
             "data.max_words": 60,
             "model.backbone.name": name,
-            "model.backbone.grid": grid,
             "model.backbone.frozen": True,
-            "model.embedding.name": "pixel_shuffle",
-            "model.embedding.options.factor": language_model.shuffle_factor,
-            "model.width": language_model.config.width,
+            "model.width": language_model.width,
             "model.heads": 1,
             "model.dropout": 0.0,
             "model.ddr.layers": 0,
@@ -34,11 +32,11 @@ def vision_language_recipe(name: str) -> Recipe:
             "model.decoder.prompt": ONE_SENTENCE,
             "decode.beam_size": 1,
             "decode.batch_size": 8,
+            **slots,
         }
     ).with_absolute_paths()
-    data = {"train": _NO_DATA, "val": _NO_DATA}
-    backbone = describe_pretrained(name, grid=grid)
-    return Recipe(config, backbone, language_model.tokenizer, data, language_model=language_model.config)
+    backbone = describe_pretrained(name, grid=config.model.backbone.grid)
+    return Recipe(config, backbone, tokenizer, {"train": _NO_DATA, "val": _NO_DATA}, language_model=language_model)
 
 
 def vision_language_weights(recipe: Recipe) -> dict[str, Any]:

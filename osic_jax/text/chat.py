@@ -9,7 +9,7 @@ import tokenizers
 
 from osic_jax.errors import OsicError
 from osic_jax.text.subwords import Subwords
-from osic_jax.text.tokens import Prompt, SpecialIds, Tokenizer, check_text
+from osic_jax.text.tokens import PICTURE, SpecialIds, Tokenizer, check_text
 
 _TOKENS_A_WORD = 1.5  # Room for English, until captions show that they need more.
 _MOST_PROMPT_TOKENS = 1024
@@ -88,8 +88,8 @@ class ChatTokenizer(Subwords):
                 return answer
         return super()._ids(text)
 
-    def prompt(self, text: str) -> Prompt:
-        """Returns the conversation's tokens around the picture. The user's `text` can't spell a special token."""
+    def prompt(self, text: str) -> tuple[int, ...]:
+        """Returns the tokens before the start token, with one `PICTURE`. `text` can't spell a special token."""
         check_text(text, "The prompt")
         ids = self._plain_ids(text)
         if len(ids) > _MOST_PROMPT_TOKENS:
@@ -101,4 +101,4 @@ class ChatTokenizer(Subwords):
             if whole[-1] == self.special.start and self._specials(whole) == self._specials(conversation):
                 conversation = whole
         picture_at = shared_start(conversation[:-1], chat.before_picture)
-        return Prompt(conversation[:picture_at], conversation[picture_at:-1])
+        return (*conversation[:picture_at], PICTURE, *conversation[picture_at:-1])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from osic_jax.errors import OsicError
 
 PAD, START, END, UNKNOWN = range(4)
+PICTURE = -1  # In a prompt, where the picture's tokens go.
 SPECIAL_WORDS = ("<pad>", "<start>", "<end>", "<unk>")
 MOST_CHARACTERS = 50_000  # Tokenizing takes over a hundred bytes of memory for each.
 
@@ -24,13 +25,6 @@ class SpecialIds(NamedTuple):
     start: int = START
     end: int = END
     banned: tuple[int, ...] = (PAD, START, UNKNOWN)  # Never produced.
-
-
-class Prompt(NamedTuple):
-    """The tokens that a language model reads before the picture, and between it and the start token."""
-
-    before: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()
 
 
 class Tokenizer(Protocol):

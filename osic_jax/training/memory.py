@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from osic_jax.errors import OsicError
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.osic import OSIC, OSICConfig
-from osic_jax.model.parameters import Blueprint
-from osic_jax.model.paths import HEAD
+from osic_jax.model.parameters import HEAD, Blueprint
+from osic_jax.runs.recipe import Recipe
 
 _TRACED_BATCH = 4096  # So large that the weights among a backward pass's inputs don't count.
 _LEFT_BY_REMAT = 0.3  # Of the activations: each block's input, and all of the largest block's.
@@ -37,7 +37,7 @@ def size_of(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def check_size(shapes: Mapping[str, tuple[int, ...]], trained: Mapping[str, Any], memory: float) -> None:
+def check_fits_memory(shapes: Mapping[str, tuple[int, ...]], trained: Mapping[str, Any], memory: float) -> None:
     """`memory` is that of all devices. A weight that trains has a gradient and two moments beside it."""
     count = sum(map(math.prod, shapes.values()))
     least = 4 * count + 3 * size_of(HEAD.select(trained))
@@ -48,22 +48,20 @@ def check_size(shapes: Mapping[str, tuple[int, ...]], trained: Mapping[str, Any]
         )
 
 
-def encoder_bytes(blueprint: Blueprint[OSIC], model: OSICConfig, trained: Mapping[str, Any], frozen: bool) -> float:
-    """What the backward pass keeps for an image. It is traced, so it holds for a user's own components too."""
-    side = model.backbone.image_size
-    inputs: Any = jax.ShapeDtypeStruct((_TRACED_BATCH, side, side, 3), jnp.uint8)
-    if frozen:
-        inputs = [jax.ShapeDtypeStruct((_TRACED_BATCH, *shape), jnp.float16) for shape in model.feature_shapes]
+def encoder_bytes(blueprint: Blueprint[OSIC], recipe: Recipe, trained: Mapping[str, Any]) -> float:
+    """Returns what the backward pass keeps for an image. It is traced, so it holds for a user's components too."""
 
-    def pull_back(params: dict[str, Any], rest: dict[str, Any], inputs: Any) -> Any:
-        return jax.vjp(lambda params: blueprint.bind(rest | params).read(inputs, jax.random.key(0)), params)[1]
+    def pull_back(params: dict[str, Any], rest: dict[str, Any], inputs: ModelInput) -> Any:
+        key = jax.random.key(0)
+        return jax.vjp(lambda params: blueprint.bind(rest | params).read(inputs, key).context, params)[1]
 
+    inputs = recipe.abstract_input(_TRACED_BATCH)
     return size_of(jax.eval_shape(pull_back, dict(trained), blueprint.shapes, inputs)) / _TRACED_BATCH
 
 
 def decoder_bytes(model: OSICConfig, tokens: int) -> float:
-    if pretrained := model.language_model:  # It keeps only what its linear maps give.
-        layers = pretrained.layers * (2 * pretrained.hidden + 6 * pretrained.width)
+    if model.language_model:
+        layers = model.language_model.activations_per_token
     else:
         attention = 2 * model.heads * (tokens + model.backbone.sights[-1][0] ** 2)
         layers = model.decoder_layers * (2 * model.hidden + 16 * model.width + attention)
@@ -71,7 +69,7 @@ def decoder_bytes(model: OSICConfig, tokens: int) -> float:
 
 
 def choose_plan(asked: tuple[bool | None, int | None], images: int, sizes: Sizes, memory: float) -> Plan:
-    """The quickest plan that fits, or else the smallest. `images` is a device's share of the batch."""
+    """Returns the quickest plan that fits, or else the smallest. `images` is a device's share of the batch."""
     remat, parts = asked
 
     def plan(remat: bool, parts: int) -> Plan:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from osic_jax.config import Component, blaming, is_code
 from osic_jax.config.sections import SCSTOptions
-from osic_jax.devices import Layout
+from osic_jax.devices import DeviceMesh
 from osic_jax.errors import OsicError
 from osic_jax.metrics.chair import Synonyms
 from osic_jax.metrics.cider import CiderD
@@ -71,10 +71,10 @@ def _without_inventions(reward: Reward, references: Sequence[Sequence[str]], opt
 
 class HostReward:
     def __init__(
-        self, options: SCSTOptions, references: Sequence[Sequence[str]], tokenizer: Tokenizer, layout: Layout
+        self, options: SCSTOptions, references: Sequence[Sequence[str]], tokenizer: Tokenizer, mesh: DeviceMesh
     ) -> None:
         self._tokenizer = tokenizer
-        self._layout = layout
+        self._mesh = mesh
         self._split = scoring_tokenizer([text for texts in references for text in texts])
         if is_code(options.reward):
             self._reward = _users(Component("reward", options.reward, options.options), references)
@@ -97,7 +97,7 @@ class HostReward:
             pieces = jnp.array_split(tokens.ravel(), -(-tokens.size // _TOKENS_A_PIECE))
             return jax.pure_callback(functools.partial(self._or_nan, tokens.shape), result, images, pieces)
 
-        found = self._layout.on_each_device(of_own_rows)(images, tokens)
+        found = self._mesh.on_each_device(of_own_rows)(images, tokens)
         return Earned(found[..., 0], found[..., 1], found[..., 2])
 
     def _or_nan(

@@ -43,6 +43,13 @@ class Counters(NamedTuple):
         )
 
 
+class Frozen(NamedTuple):
+    """The weights that a step reads and never changes."""
+
+    params: Params  # Of the model that trains.
+    models: dict[str, Params]  # Of each frozen model that the objective names.
+
+
 class TrainState(NamedTuple):
     params: Params  # Those that train, as the optimiser packs them. Frozen ones are kept outside.
     statistics: Params  # The model's state that no optimiser changes, such as a batch norm's.
@@ -53,11 +60,11 @@ class TrainState(NamedTuple):
     totals: dict[str, Float[Array, ""]]  # Sums since the last line of the log. They stay on the device till then.
 
     def weights(self, optimiser: Optimiser) -> Params:
-        """What is validated, and what a checkpoint gives as the model: the average, if there is one."""
+        """Returns the weights that are validated and saved as the model: the average, if there is one."""
         return optimiser.unpack(self.average or self.params) | self.statistics
 
     def stored_optimiser(self, optimiser: Optimiser) -> dict[str, Any]:
-        """With `weights` and the counters, all that a resume needs."""
+        """Returns what a resume needs besides `weights` and the counters."""
         live = {LIVE_WEIGHTS: optimiser.unpack(self.params)} if self.average else {}
         start = {STARTING_WEIGHTS: optimiser.unpack(self.start)} if self.start else {}
         return optimiser.moments_of(self.optimiser) | live | start

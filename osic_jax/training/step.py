@@ -1,5 +1,6 @@
 """The training step. An objective supplies the loss, and all else that a step does is here."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -15,15 +16,16 @@ from osic_jax.model.parameters import Blueprint, Params, statistics_of
 from osic_jax.training.objectives.base import MicroBatch, Objective
 from osic_jax.training.optimiser import Optimiser, global_norm
 from osic_jax.training.schedule import Schedule
-from osic_jax.training.state import TrainState
+from osic_jax.training.state import Frozen, TrainState
 
 
 def train_step(
     state: TrainState,
-    frozen: Params,
+    frozen: Frozen,
     batch: Batch,
     *,
     blueprint: Blueprint[OSIC],
+    frozen_blueprints: Mapping[str, Blueprint[OSIC]],
     objective: Objective,
     optimiser: Optimiser,
     config: Config,
@@ -38,9 +40,18 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(config.seed), step)
     loss_scale = state.counters.loss_scale if scales_loss else 1.0
 
+    def micro_batch(part: Int[Array, ""] | int) -> MicroBatch:
+        own = jax.tree.map(lambda x: x[part], batch)
+        others = {name: (x.bind(frozen.models[name]), own.frozen_inputs[name]) for name, x in frozen_blueprints.items()}
+        mean_tokens = 0.0 if batch.captions is None else jnp.sum(batch.captions.weights) / parts
+        return MicroBatch(own.images, own.inputs, own.captions, others, step, PartKey(key, part), parts, mean_tokens)
+
     def scaled_loss(params: Params, statistics: Params, part: Int[Array, ""] | int) -> tuple[Array, Any]:
-        model = blueprint.bind(frozen | statistics | optimiser.unpack(params))
-        loss, metrics = objective.loss(model, MicroBatch.of(batch, part, step), PartKey(key, part))
+        model = blueprint.bind(frozen.params | statistics | optimiser.unpack(params))
+        examples = micro_batch(part)
+        encoded = objective.read(model, examples)
+        rollout = objective.rollout(*jax.lax.stop_gradient((model.decoder, encoded)), examples)
+        loss, metrics = objective.loss(model, encoded, examples, rollout)
         return loss * loss_scale / parts, (metrics, statistics_of(model, statistics))
 
     def add_part(part: Int[Array, ""] | int, so_far: Any) -> Any:

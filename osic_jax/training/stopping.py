@@ -1,33 +1,14 @@
-"""What ends a run early: validation that has stopped improving, SIGTERM or Ctrl-C."""
+"""Ends a run at SIGTERM or Ctrl-C, between two steps."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, TypeVar
-
-from osic_jax.config.sections import TrainOptions
+from typing import TypeVar
 
 Item = TypeVar("Item")
-
-
-class Patience:
-    def __init__(self, options: TrainOptions, stored: Mapping[str, Any]) -> None:
-        self._options = options
-        self.peak = float(stored.get("peak", -1))  # The best CIDEr of the weights that were trained in this run.
-        self.stale = int(stored.get("stale", 0))  # Validations since then.
-
-    @property
-    def has_run_out(self) -> bool:
-        return 0 < self._options.patience <= self.stale
-
-    def note(self, step: int, cider: float) -> None:
-        if not step or not cider:  # A new language scores 0 for a while.
-            return
-        self.stale = 0 if cider > self.peak else self.stale + 1
-        self.peak = max(self.peak, cider)
 
 
 class Interrupted(SystemExit):

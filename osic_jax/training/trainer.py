@@ -3,33 +3,35 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from osic_jax.config import blaming
 from osic_jax.data.packing import Packed
-from osic_jax.data.pipeline import Batch, Inputs, TrainingBatches
-from osic_jax.devices import Layout, choose_precision, compiled
+from osic_jax.data.pipeline import Batch
+from osic_jax.data.records import Record
+from osic_jax.devices import DeviceMesh, choose_precision, compiled
 from osic_jax.model.layers import Compute
-from osic_jax.model.parameters import Params
-from osic_jax.model.paths import BACKBONE, HEAD
+from osic_jax.model.parameters import BACKBONE, HEAD, Role
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.migrations import LIVE_WEIGHTS
 from osic_jax.runs.recipe import Recipe
 from osic_jax.training.memory import Plan, Sizes, choose_plan, decoder_bytes, encoder_bytes, size_of
-from osic_jax.training.objectives import OBJECTIVES
+from osic_jax.training.objectives import make_objective
+from osic_jax.training.objectives.base import TrainingTask
 from osic_jax.training.optimiser import Optimiser
 from osic_jax.training.schedule import Schedule
-from osic_jax.training.state import STARTING_WEIGHTS, Counters, TrainState, totals_of
+from osic_jax.training.state import STARTING_WEIGHTS, Counters, Frozen, TrainState, totals_of
 from osic_jax.training.step import train_step
 
 
-def choose_compute(precision: str, attention: str, layout: Layout) -> Compute:
-    compute = Compute.on(layout.device, choose_precision(precision, layout.device))
+def choose_compute(precision: str, attention: str, mesh: DeviceMesh) -> Compute:
+    compute = Compute.on(mesh.device, choose_precision(precision, mesh.device))
     # A kernel is first tried on one device, which says nothing of how it would be partitioned.
-    fused = attention == "pallas" and compute.dtype != "float32" and layout.devices == 1
+    fused = attention == "pallas" and compute.dtype != "float32" and mesh.devices == 1
     return dataclasses.replace(compute, pallas=fused)
 
 
@@ -37,115 +39,97 @@ class Trainer:
     def __init__(
         self,
         recipe: Recipe,
-        references: Sequence[Sequence[str]],
+        records: Sequence[Record],
         schedule: Schedule,
-        layout: Layout,
+        mesh: DeviceMesh,
         memory: float,
         first_step: int = 0,
+        frozen_models: Mapping[str, Recipe] | None = None,
     ) -> None:
-        """`references` are the training images' captions, and `memory` is each device's, in bytes."""
-        self.recipe = recipe
-        self.config = recipe.config
-        self.layout = layout
-        self._images = len(references)
-        self.compute = choose_compute(self.config.train.precision, self.config.train.attention, layout)
+        """`records` are the training split, and `memory` is each device's, in bytes."""
+        options = recipe.config.train
+        self.mesh = mesh
+        self.compute = choose_compute(options.precision, options.attention, mesh)
         self.blueprint = recipe.blueprint(self.compute)
 
         # Each weight is of one of three kinds: it trains, it is a statistic that the model updates, or it is frozen.
         self.trained = recipe.trainable(self.blueprint, backbone_waits=first_step < schedule.unfreeze_step)
         self.backbone_is_frozen = not BACKBONE.select(self.trained)
         changing = HEAD.select(self.blueprint.shapes) if self.backbone_is_frozen else self.blueprint.shapes
-        self._statistics = changing.keys() & self.blueprint.untrained
+        self._statistics = changing.keys() & self.blueprint.paths(Role.STATISTIC)
+        self.recipe = recipe.with_frozen_backbone() if self.backbone_is_frozen else recipe
 
-        self.optimiser = Optimiser(self.config.train, self.trained)
-        objective = OBJECTIVES[self.config.train.objective]
-        self.objective = objective(recipe, references, schedule, layout, self.compute, self.backbone_is_frozen)
+        others = {name: other.with_frozen_backbone() for name, other in (frozen_models or {}).items()}
+        self._frozen_blueprints = {name: other.blueprint(self.compute) for name, other in others.items()}
+        self.task = TrainingTask(self.recipe, records, schedule, mesh, self.compute, self.backbone_is_frozen, others)
+        self.objective = make_objective(self.task)
+        self.optimiser = Optimiser(options, self.trained, self.blueprint.roles)
         zeros = {path: np.zeros(like.shape, like.dtype) for path, like in self.blueprint.shapes.items()}
         empty = self.first_state(Checkpoint(0, zeros, {}, {}))
         self.abstract_state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), empty)
+        other_shapes: Any = {name: blueprint.shapes for name, blueprint in self._frozen_blueprints.items()}
+        self._abstract_frozen = Frozen(self.frozen(self.blueprint.shapes), other_shapes)
         self.plan = self._plan(memory)
-        if self.plan.remat:
-            self.blueprint = recipe.blueprint(dataclasses.replace(self.compute, remat=True))
+        if self.plan.remat or self.recipe.model != recipe.model:
+            self.blueprint = self.recipe.blueprint(dataclasses.replace(self.compute, remat=self.plan.remat))
 
         step = functools.partial(
             train_step,
             blueprint=self.blueprint,
+            frozen_blueprints=self._frozen_blueprints,
             objective=self.objective,
             optimiser=self.optimiser,
-            config=self.config,
+            config=recipe.config,
             schedule=schedule,
             scales_loss=self.compute.dtype == "float16",
             # Like a prior, it counts for less the more captions there are to learn from.
-            drift_penalty=self.config.train.drift_penalty / sum(map(len, references)),
+            drift_penalty=options.drift_penalty / sum(len(record.captions) for record in records),
         )
-        self.step = compiled(step, donate_argnums=0, out_shardings=layout.for_state(self.abstract_state))
+        self.step = compiled(step, donate_argnums=0, out_shardings=mesh.for_state(self.abstract_state))
 
     def try_step(self) -> None:
         """Traces a step, so that a fault in a user's part of it shows before slow work."""
-        images = self.layout.devices
-        backbone = self.recipe.backbone
-        inputs: Any = np.zeros((1, images, backbone.image_size, backbone.image_size, 3), np.uint8)
-        if self.backbone_is_frozen:
-            inputs = [np.zeros((1, images, *shape), np.float16) for shape in self.recipe.model.feature_shapes]
-        rows = np.zeros((1, images, self.objective.row_length()), np.int32)
-        batch = Batch(np.zeros((1, images), np.int32), inputs, Packed(rows, rows, rows, rows.astype(np.float32)))
-        self.step.eval_shape(self.abstract_state, self.frozen(self.blueprint.shapes), batch)
+        images = self.mesh.devices
+        rows = np.zeros((images, self.objective.row_length), np.int32)
+        captions = Packed(rows, rows, rows, rows.astype(np.float32)) if self.objective.references else None
+        others = {name: recipe.abstract_input(images) for name, recipe in self.task.frozen_models.items()}
+        batch = Batch(np.zeros(images, np.int32), self.recipe.abstract_input(images), captions, others)
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), batch)
+        with blaming(f"The objective {self.recipe.config.train.objective}"):
+            self.step.eval_shape(self.abstract_state, self._abstract_frozen, batch)
 
     def _plan(self, memory: float) -> Plan:
-        options = self.config.train
-        model = self.recipe.model
-        state = size_of((self.abstract_state, self.frozen(self.blueprint.shapes)))
+        config = self.recipe.config
+        state = size_of((self.abstract_state, self._abstract_frozen))
+        recipes = (self.recipe, *self.task.frozen_models.values())
         sizes = Sizes(
-            state=state / self.layout.devices if options.shard_parameters else state,
+            state=state / self.mesh.devices if config.train.shard_parameters else state,
             gradients=size_of(self.trained),
-            encoder=encoder_bytes(self.blueprint, model, self.trained, self.backbone_is_frozen),
-            decoder=decoder_bytes(model, self.objective.row_length()),
+            encoder=encoder_bytes(self.blueprint, self.recipe, self.trained),
+            decoder=sum(decoder_bytes(recipe.model, self.objective.row_length) for recipe in recipes),
         )
-        remat, parts = self.config.asked_memory
-        images = options.batch_size // self.layout.devices
+        remat, parts = config.asked_memory
+        images = config.train.batch_size // self.mesh.devices
         # Fewer parts where the devices have already split the batch too finely for that many.
         parts = parts and math.gcd(parts, images)
         return choose_plan((False if self.backbone_is_frozen else remat, parts), images, sizes, memory)
 
-    def frozen(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Those of the whole model's `params` that no step changes."""
+    def frozen(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the frozen parameters."""
         return {path: x for path, x in params.items() if path not in self.trained and path not in self._statistics}
 
     def first_state(self, stored: Checkpoint) -> TrainState:
-        """On the host."""
-        weights = {path: stored.params[path] for path in self.trained}
+        """Returns the state to go on from, on the host. Whatever its stored type, a weight trains in float32."""
+        options = self.recipe.config.train
+        weights = {path: np.asarray(stored.params[path], np.float32) for path in self.trained}
         live = self.optimiser.pack(weights | stored.optimiser.get(LIVE_WEIGHTS, {}))
         start = self.optimiser.pack(weights | stored.optimiser.get(STARTING_WEIGHTS, {}))
         return TrainState(
             params=live,
-            statistics={path: stored.params[path] for path in self._statistics},
+            statistics={path: np.asarray(stored.params[path], np.float32) for path in self._statistics},  # type: ignore[misc]
             optimiser=self.optimiser.state_from(live, stored.optimiser),
-            average=self.optimiser.pack(weights) if self.config.train.average else {},
-            start=start if self.config.train.drift_penalty else {},
+            average=self.optimiser.pack(weights) if options.average else {},
+            start=start if options.drift_penalty else {},
             counters=Counters.of(stored.info.get("counters", {})),
             totals=totals_of(self.objective.metrics, stored.info.get("totals", {})),
         )
-
-    def batches(self, inputs: Inputs) -> TrainingBatches:
-        images = TrainingBatches(
-            inputs,
-            self._images,
-            self.config.train.batch_size,
-            self.config.seed,
-            augment=self.config.data.views > 0 if self.backbone_is_frozen else self.config.data.augment,
-            micro_batches=self.plan.micro_batches,
-            host=self.layout.host,
-            hosts=self.layout.hosts,
-        )
-        return self.objective.batches(images)
-
-    @functools.cached_property
-    def _features(self) -> Any:
-        return compiled(lambda frozen, pixels: jax.lax.map(self.blueprint.bind(frozen).features, pixels))
-
-    def put(self, batch: Batch, frozen: Params) -> Batch:
-        """On the devices. A `frozen` backbone turns pixels into the features that no cache held."""
-        images, inputs, captions = self.layout.put_share((batch.images, batch.inputs, batch.captions), axis=1)
-        if self.backbone_is_frozen and not isinstance(inputs, list):
-            inputs = self._features(frozen, inputs)
-        return Batch(images, inputs, captions)

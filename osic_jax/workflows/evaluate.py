@@ -5,57 +5,67 @@ from typing import Any
 
 from osic_jax.console import say
 from osic_jax.data.fingerprint import describe_split
-from osic_jax.data.pipeline import Inputs, Pixels
+from osic_jax.data.pipeline import Inputs
 from osic_jax.data.records import Dataset, ImageSource, Record, captions_of
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import open_dataset
-from osic_jax.devices import Layout, describe_devices, explaining_out_of_memory
+from osic_jax.devices import DeviceMesh, describe_devices, explaining_out_of_memory
 from osic_jax.errors import OsicError
 from osic_jax.inference.ensemble import Ensemble
-from osic_jax.inference.features import cached_features
-from osic_jax.inference.search import SearchOptions, inference_compute
-from osic_jax.inference.split_decoder import ByBackbone, SplitDecoder
+from osic_jax.inference.features import FeatureExtractor, cached_inputs, pixel_inputs
+from osic_jax.inference.search import Bind, SearchOptions, inference_compute
+from osic_jax.inference.split_decoder import SplitDecoder
 from osic_jax.metrics.extra import ExtraMetrics, describe_captions
 from osic_jax.metrics.scoring import Scored, score_systems
 from osic_jax.model.layers import Compute
-from osic_jax.runs.members import open_members
 from osic_jax.runs.migrations import FORMAT_VERSION
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.scores import evaluation_folder, settings_of, write_captions, write_scores
-from osic_jax.runs.trained import ModelName, TrainedModel
+from osic_jax.runs.trained import ModelName, TrainedModel, open_models
 from osic_jax.workflows.coverage import whole_split
 from osic_jax.workflows.unseen import default_split, unseen_by
 
 
 def _inputs(
-    recipes: Sequence[Recipe], params: Mapping[str, Any], compute: Compute, images: Sequence[ImageSource]
+    recipes: Sequence[Recipe],
+    params: Mapping[str, Any],
+    compute: Compute,
+    mesh: DeviceMesh,
+    images: Sequence[ImageSource],
 ) -> Inputs:
     """Returns the input of models that share a backbone: cached features if all take the same, or else pixels."""
     first = recipes[0]
-    features = None
-    if all(
+    may_cache = all(
         recipe.config.model.backbone.frozen
         and recipe.config.data.cache_features
         and recipe.model.feature_shapes == first.model.feature_shapes
         for recipe in recipes
-    ):
-        features = cached_features(first.model, compute, params, images)
-    return features or Pixels(images, first.backbone.image_size, first.backbone.resize_filter)
+    )
+    features = cached_inputs(first, FeatureExtractor(first, compute, params), mesh, images) if may_cache else None
+    return features or pixel_inputs(first, images)
 
 
 def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequence[TrainedModel] = ()) -> list[str]:
     """Captions the records' images. With `others`, the captions are those of the ensemble."""
     recipe = model.recipe
-    layout = Layout()
+    mesh = DeviceMesh()
     images = [record.image for record in records]
-    compute = inference_compute(recipe.config, layout.device)
+    compute = inference_compute(recipe.config, mesh.device)
     say(f"Captioning {len(images):,} images on {describe_devices()}, in {compute.dtype}.")
-    ensemble = Ensemble([(member.recipe, member.params) for member in (model, *others)])
+    bind: Bind
+    params: Any
+    inputs: Inputs | list[Inputs]
     with explaining_out_of_memory("Lower --config.decode.batch_size."):
-        groups = zip(ensemble.recipes, ensemble.params, strict=True)
-        inputs = ByBackbone([_inputs(recipes, params[0], compute, images) for recipes, params in groups])
-        decoder = SplitDecoder(ensemble.binder(compute), recipe, SearchOptions.of(recipe), layout)
-        found = decoder(layout.put_state(ensemble.params), inputs, len(images))
+        if others:
+            ensemble = Ensemble([(member.recipe, member.params) for member in (model, *others)])
+            bind, params = ensemble.binder(compute), ensemble.params
+            groups = zip(ensemble.recipes, ensemble.params, strict=True)
+            inputs = [_inputs(recipes, own[0], compute, mesh, images) for recipes, own in groups]
+        else:
+            bind, params = recipe.blueprint(compute).bind, model.params
+            inputs = _inputs([recipe], params, compute, mesh, images)
+        decoder = SplitDecoder(bind, recipe, SearchOptions.of(recipe), mesh)
+        found = decoder(mesh.put_state(params), inputs, range(len(images)))
     if None in found:
         cause = "Its training diverged." if compute.dtype == "float32" else "Try --config.decode.precision=float32."
         raise OsicError(f"The model gives no finite scores for {images[found.index(None)].name}. {cause}")
@@ -93,7 +103,7 @@ def evaluate(
     nothing.
     """
     metrics = metrics if isinstance(metrics, ExtraMetrics) else ExtraMetrics(metrics)
-    model, *others = open_members(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
+    model, *others = open_models(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
     config = model.recipe.config
     dataset = open_dataset(config.data, model.history())
     split = split or default_split([model, *others], dataset, config.data, overrides or {})
@@ -113,7 +123,7 @@ def evaluate(
         "beam_size": config.decode.beam_size,
         "length_penalty": config.decode.length_penalty,
         "max_words": config.data.max_words,
-        "precision": str(inference_compute(config, Layout().device).dtype),
+        "precision": str(inference_compute(config, DeviceMesh().device).dtype),
         "prompt": config.model.decoder.prompt,
         "settings": settings_of(config),
         "checkpoint": str(checkpoint),

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from osic_jax.errors import OsicError
-from osic_jax.metrics.paired import Difference, Tally, paired_difference
 from osic_jax.runs.folder import RunFolder
-from osic_jax.runs.validations import Validation, read_validation
+from osic_jax.runs.validations import Validation, change_between, outcome_of, read_validation
 
-_FEWEST_IMAGES = 6  # Five all move the same way by chance once in 16 times, which is above 5%.
+_TRAITS_SHOWN = 2
 
 
 @dataclass(frozen=True)
@@ -19,29 +17,41 @@ class Improvement:
     step: int  # Of `final`: the best checkpoint, or the last if none beat the starting model.
     keeps_start: bool
 
-    @cached_property
-    def difference(self) -> Difference:
-        return paired_difference(Tally.of_mean(self.final.cider_by_image), Tally.of_mean(self.start.cider_by_image))
-
     @property
-    def outcome(self) -> Literal["Better", "Worse", "Too close to tell"]:
-        if len(self.start.ids) < _FEWEST_IMAGES or self.difference.low <= 0 <= self.difference.high:
-            return "Too close to tell"
-        return "Better" if self.difference.low > 0 else "Worse"
+    def learnt_form(self) -> list[str]:
+        return [trait for trait in self.start.missing_form if trait not in self.final.missing_form]
+
+    @cached_property
+    def outcome(self) -> str:
+        outcome = outcome_of(self.start, self.final)
+        return "Closer in form" if outcome != "Better" and self.learnt_form and not self.keeps_start else outcome
 
     @property
     def finding(self) -> str:
-        change, low, high, _ = self.difference
-        return (
-            f"{self.outcome}: CIDEr on {len(self.start.ids):,} validation pictures went from {self.start.cider:.1f} to "
-            f"{self.final.cider:.1f} ({change:+.1f}, 95% interval {low:+.1f} to {high:+.1f})"
-        )
+        clauses = []
+        if self.outcome == "Closer in form":
+            clauses.append(f"only the trained model writes with {' and '.join(self.learnt_form[:_TRAITS_SHOWN])}")
+        if drafted := len(self.start.drafted):
+            clauses.append(
+                f"the references of {drafted:,} validation pictures repeat the starting model, and don't count"
+            )
+        if len(images := self.start.evidence):
+            measure = self.final.measure
+            digits = 1 if measure == "CIDEr" else 3
+            before, after = (each.by_image[measure][images].mean() for each in (self.start, self.final))
+            change, low, high, _ = change_between(self.start, self.final)
+            clauses.append(
+                f"{measure} on {len(images):,} validation pictures went from {before:.{digits}f} to {after:.{digits}f} "
+                f"({change:+.{digits}f}, 95% interval {low:+.{digits}f} to {high:+.{digits}f})"
+            )
+        return f"{self.outcome}: {'; '.join(clauses)}"
 
     def sentence(self, can_add_pictures: bool) -> str:
-        """The finding, and what to do next."""
+        """Returns the finding, and what to do next."""
         more = "add pictures and run the same command again" if can_add_pictures else "`compare` the two on more data"
         advice = {
             "Better": "use this run with `caption` or `export`",
+            "Closer in form": "read the captions side by side in the report before you use this run",
             "Worse": "check your captions, or try a lower --config.train.learning_rate in another --workdir",
             "Too close to tell": f"read the captions side by side in the report, or {more}",
         }[self.outcome]
@@ -50,7 +60,7 @@ class Improvement:
 
 
 def read_improvement(run: RunFolder) -> Improvement | None:
-    """None unless the run has the validation captions of a starting model and of a later checkpoint."""
+    """Returns None unless the run has the validation captions of a starting model and of a later checkpoint."""
     checkpoints = run.checkpoints
     best = checkpoints.best()
     validated = [step for step in checkpoints.steps() if step and checkpoints.info(step).get("cider") is not None]
@@ -61,6 +71,6 @@ def read_improvement(run: RunFolder) -> Improvement | None:
     final = read_validation(run, step)
     if start is None or final is None:
         return None
-    if start.ids != final.ids:
+    if start.ids != final.ids or start.measure != final.measure:
         raise OsicError(f"The files in {run.path / 'val_captions'} are of different pictures. Remove that folder.")
     return Improvement(start, final, step, keeps_start=best == 0)

@@ -37,7 +37,7 @@ def read_results(path: Path) -> list[Result]:
 
 
 def _table_format(path: Path) -> str | None:
-    """Returns the table's format, or None for COCO's own shapes of JSON, whose parser explains an absent or empty file."""
+    """Returns None for COCO's own shapes of JSON, whose parser also explains an absent or empty file."""
     if not os.path.isfile(path):
         return None
     head = peek(path)[0]

@@ -17,7 +17,7 @@ from osic_jax.config import DataOptions
 from osic_jax.data.feature_cache import FeatureCache
 from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.images import load_image
-from osic_jax.data.pipeline import Pixels, TrainingBatches
+from osic_jax.data.pipeline import Inputs, Pixels, TrainingBatches
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.readers import parquet as parquet_reader
 from osic_jax.data.sources.readers.webdataset import members
@@ -246,7 +246,9 @@ def test_shards_train_as_a_folder_does(tmp_path, name, shard):
     write(tmp_path, files | {f"shards/{name}": shard(range(10))})
     assert describe_data(prepared("shards")) == describe_data(prepared("files"))
     ours, theirs = ([record.image for record in prepared(folder).splits["train"]] for folder in ("shards", "files"))
-    first, second = (TrainingBatches(Pixels(images, 8), 8, 4, seed=0, augment=True)(3) for images in (ours, theirs))
-    np.testing.assert_array_equal(first.inputs, second.inputs)
+    first, second = (
+        TrainingBatches(Inputs([Pixels(images, 8, augment=True)]), 8, 4, seed=0)(3) for images in (ours, theirs)
+    )
+    np.testing.assert_array_equal(first.inputs.pixels, second.inputs.pixels)
     cached = FeatureCache(name, [(8, 8, 3)], 8).fill(ours, lambda pixels: [pixels.astype(np.float16)], 4)
     np.testing.assert_array_equal(cached.load([5])[0][0], load_image(theirs[5], 8))

@@ -13,7 +13,6 @@ import tokenizers
 from test_search import LENGTH, task, unpadded
 from tokenizers import decoders, models, pre_tokenizers
 
-from osic_jax.backbones.dinov2.model import Dinov2Config
 from osic_jax.config import Config
 from osic_jax.decoding.beam import beam_search
 from osic_jax.decoding.policy import BANNED
@@ -21,6 +20,7 @@ from osic_jax.decoding.sampling import sample_nucleus
 from osic_jax.errors import OsicError
 from osic_jax.inference.guidance import Guidance, token_bytes
 from osic_jax.inference.search import SearchOptions, make_search
+from osic_jax.pretrained.dinov2.model import Dinov2Config
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, SPECIAL_WORDS, START, UNKNOWN
@@ -229,7 +229,7 @@ def test_no_array_of_a_search_grows_faster_than_the_captions_length():
         guidance, blueprint = Guidance(recipe), recipe.blueprint()
         guided = make_search(blueprint.bind, SearchOptions.of(recipe))
         pixels, guide = np.zeros((2, 4, 4, 3), np.uint8), guidance.guide(guidance.prefix("a"), 2)
-        return sum(sizes(guided.trace(blueprint.shapes, pixels, guide).jaxpr.jaxpr))
+        return sum(sizes(guided.trace(blueprint.shapes, recipe.model_input(pixels), guide).jaxpr.jaxpr))
 
     assert total(200) < 2 * total(100)
 

@@ -4,8 +4,8 @@ from PIL import Image
 from tiny import TINY
 
 from osic_jax import Captioner
-from osic_jax.backbones.dinov2.model import Dinov2Config
 from osic_jax.config import Config
+from osic_jax.pretrained.dinov2.model import Dinov2Config
 from osic_jax.runs.export import write_export
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.words import Vocabulary

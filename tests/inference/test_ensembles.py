@@ -22,7 +22,7 @@ def probabilities(model, picture, tokens):
 
     def logits(params):
         bound = blueprint.bind(params)
-        image = bound.read(bound.features(pixels) if model.recipe.config.model.backbone.frozen else pixels)
+        image = bound.read(model.recipe.model_input(pixels)).context
         return bound.decoder(image, np.array([[START, *tokens[:-1]]]), np.arange(len(tokens))[None])[0]
 
     weights = np.exp(np.asarray(jax.jit(logits)(model.params), float))

@@ -13,11 +13,11 @@ import transformers
 from PIL import Image
 from timm.models._hub import save_for_hf
 
-from osic_jax.backbones import architecture_named, load_pretrained, starting_backbone
 from osic_jax.config import BackboneOptions
 from osic_jax.data.images import load_image
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
+from osic_jax.pretrained.backbones import architecture_named, load_pretrained, starting_backbone
 
 TOLERANCE = 1e-4
 # Narrow Swins with the released models' windows. One has a stage deep enough to be scanned.

@@ -9,15 +9,16 @@ from flax import nnx
 from PIL import Image, ImageDraw
 from tiny_llama import SENTENCEPIECE_TEMPLATES, TEXT, conversation_ids, use_sentencepiece, write_llama
 
-from osic_jax import Captioner
-from osic_jax.backbones import describe_pretrained, locate_pretrained
+from osic_jax import Captioner, ModelInput
 from osic_jax.data.images import load_image
-from osic_jax.language_models import open_language_model, read_language_model
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import Blueprint
-from osic_jax.model.paths import LANGUAGE_MODEL
+from osic_jax.pretrained.backbones import describe_pretrained
+from osic_jax.pretrained.language_models import open_language_model, read_language_model
+from osic_jax.pretrained.locate import locate_pretrained
 from osic_jax.runs.trained import open_model
 from osic_jax.runs.vision_language import ONE_SENTENCE
+from osic_jax.text.tokens import PICTURE
 
 SMOLLM2, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 CAPTION = "Zwei Hunde, and a red ball."
@@ -25,30 +26,33 @@ CAPTION = "Zwei Hunde, and a red ball."
 
 def compare_llama(name, compute=None):
     """Both get the same five vectors as the picture, between the tokens of transformers' own conversation."""
-    config, tokenizer, _ = open_language_model(name, "llama")
+    config, tokenizer, _ = open_language_model(name)
     prompt = tokenizer.prompt("What is it?")
     targets = tokenizer.targets(CAPTION, 20)
+    inputs = ModelInput(prompt_ids=np.array([prompt]), prompt_mask=np.ones((1, len(prompt)), bool))
     conversation = [{"role": "user", "content": "What is it?"}, {"role": "assistant", "content": CAPTION}]
     ids = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(conversation, return_dict=False)
-    ours = [*prompt.before, *prompt.after, tokenizer.special.start, *targets]
+    ours = conversation_ids(tokenizer, "What is it?", CAPTION)
     assert ours == ids[: len(ours)]
 
     def build(rngs):
-        return nnx.Dict(decoder=config.build(len(tokenizer), config.width, prompt, 0, compute or Compute(), rngs))
+        return nnx.Dict(decoder=config.build(len(tokenizer), config.width, 0, compute or Compute(), rngs))
 
     blueprint = Blueprint(build)
-    shapes = {path: like.shape for path, like in LANGUAGE_MODEL.select(blueprint.shapes).items()}
+    shapes = {path: like.shape for path, like in config.pretrained.select(blueprint.shapes).items()}
     params = read_language_model(name, locate_pretrained(name).weights, config, shapes)
     params |= {"decoder.connector.kernel": np.eye(config.width, dtype="f"), "decoder.connector.bias": np.float32([0])}
     picture = np.random.default_rng(0).normal(0, 0.1, (1, 5, config.width)).astype(np.float32)
 
     def logits(params):
         decoder = blueprint.bind(params).decoder
-        return decoder(decoder.read(picture), np.array([ours[-len(targets) - 1 : -1]]), np.arange(len(targets))[None])
+        return decoder(
+            decoder.read(picture, inputs), np.array([ours[-len(targets) - 1 : -1]]), np.arange(len(targets))[None]
+        )
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     with torch.inference_mode():
-        before, after = model.get_input_embeddings()(torch.tensor([ours[:-1]])).tensor_split([len(prompt.before)], 1)
+        before, after = model.get_input_embeddings()(torch.tensor([ours[:-1]])).tensor_split([prompt.index(PICTURE)], 1)
         theirs = model(inputs_embeds=torch.cat([before, torch.from_numpy(picture), after], 1)).logits
     return np.array(jax.jit(logits)(params)), theirs[:, -len(targets) :].numpy()
 
@@ -88,7 +92,7 @@ def test_sentencepiece_conversations(tmp_path, settings, style, template):
     use_sentencepiece(folder := write_llama(tmp_path / "llama"), style, template, **settings)
     conversation = [{"role": "user", "content": "what is it?"}, {"role": "assistant", "content": CAPTION}]
     theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(conversation, return_dict=False)
-    ours = conversation_ids(open_language_model(str(folder), "llama").tokenizer, "what is it?", CAPTION)
+    ours = conversation_ids(open_language_model(str(folder)).tokenizer, "what is it?", CAPTION)
     assert ours == theirs[: len(ours)] and len(theirs) - len(ours) <= 2  # A line break may follow the end token.
 
 
@@ -110,22 +114,24 @@ def test_smolvlms_pixels(tmp_path, size):
     np.testing.assert_array_equal(load_image(file, 512, tower.resize_filter), theirs[0, 0].transpose(1, 2, 0))
 
 
-def test_smolvlms_logits_and_greedy_caption(picture):
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
+@pytest.mark.parametrize("name", [SMOLVLM, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"])
+def test_smolvlms_logits_and_greedy_caption(name, picture):
+    processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": ONE_SENTENCE}]}]
     text = processor.apply_chat_template(question, add_generation_prompt=True)
     inputs = processor(text=text, images=[picture], return_tensors="pt")
-    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
     theirs = model.generate(**inputs, max_new_tokens=60, output_logits=True, return_dict_in_generate=True)
     tokens = theirs.sequences[:, inputs.input_ids.shape[1] - 1 :].numpy()
 
-    opened = open_model(SMOLVLM)
+    opened = open_model(name)
 
-    def logits(params, pixels):
+    def logits(params, inputs):
         ours = opened.recipe.blueprint().bind(params)
-        return ours.decoder(ours.read(pixels), tokens[:, :-1], np.arange(tokens.shape[1] - 1)[None])
+        return ours.decoder(ours.read(inputs).context, tokens[:, :-1], np.arange(tokens.shape[1] - 1)[None])
 
-    ours = jax.jit(logits)(opened.params, load_image(picture, 512, opened.recipe.backbone.resize_filter)[None])
+    pixels = load_image(picture, 512, opened.recipe.backbone.resize_filter)[None]
+    ours = jax.jit(logits)(opened.params, opened.recipe.model_input(pixels))
     np.testing.assert_allclose(ours, torch.stack(theirs.logits, 1), atol=5e-3)
     caption = Captioner(opened.recipe, opened.params)(picture)
     assert caption == processor.decode(tokens[0, 1:], skip_special_tokens=True).strip()

@@ -42,7 +42,7 @@ def plant(fault, number):
 
     def written():
         for thread in threading.enumerate():
-            if thread.name.startswith("checkpoint"):
+            if thread.name == "save_finalize":
                 thread.join()
 
     def fill_disk():
@@ -51,7 +51,7 @@ def plant(fault, number):
 
     def poison(call, state, frozen, batch):
         if call == 2 or call >= number:
-            batch.inputs[-1] = batch.inputs[-1] * float("nan")
+            batch.inputs.features[-1] = batch.inputs.features[-1] * float("nan")
 
     def report_memory(call, *args):
         if call % number == 0:

@@ -10,12 +10,12 @@ import pytest
 REWARD = """
 import jax, numpy as np
 from osic_jax.config.sections import SCSTOptions
-from osic_jax.devices import Layout, compiled
+from osic_jax.devices import DeviceMesh, compiled
 from osic_jax.text.tokens import SPECIAL_WORDS
 from osic_jax.text.words import Vocabulary
 from osic_jax.training.rewards import HostReward
 
-reward = HostReward(SCSTOptions(), [["a dog"], ["one cat"]], Vocabulary([*SPECIAL_WORDS, "a", "dog"]), Layout())
+reward = HostReward(SCSTOptions(), [["a dog"], ["one cat"]], Vocabulary([*SPECIAL_WORDS, "a", "dog"]), DeviceMesh())
 images, tokens = np.arange(PICTURES) % 2, np.random.default_rng(0).integers(2, 6, (PICTURES, 5, 21))
 step = compiled(lambda x, y, z: (reward(x, y + (z @ z).sum().astype(int)).reward))  # JAX runs a cheap program inline.
 found = step(images, tokens, np.zeros((512, 512)))
@@ -40,7 +40,7 @@ def test_the_reward_runs_when_only_a_card_is_named():
 
 
 def test_the_cpu_does_not_stand_in_for_a_card_that_is_missing():
-    done = run("from osic_jax.devices import Layout; Layout()", "tpu,rocm")
+    done = run("from osic_jax.devices import DeviceMesh; DeviceMesh()", "tpu,rocm")
     assert "OsicError: JAX_PLATFORMS=tpu,rocm names a device that JAX can't use" in done.stderr
 
 

@@ -16,9 +16,8 @@ def test_a_save_that_would_not_fit_is_not_begun(tmp_path, monkeypatch):
     disk = shutil.disk_usage(tmp_path)._replace(free=7999)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: disk)
     checkpoints = Checkpoints(tmp_path)
-    checkpoints.save(3, TREE, TREE, {})
     with pytest.raises(OsicError, match=r"Could not save step 3: .* needs"):
-        checkpoints.wait()
+        checkpoints.save(3, TREE, TREE, {})
     assert not list(tmp_path.iterdir())
 
 

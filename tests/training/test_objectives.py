@@ -11,24 +11,26 @@ import optax
 import pytest
 from rig import recipe_of
 
-from osic_jax import OSIC, Dinov2Config, OsicError, SwinConfig
+from osic_jax import OSIC, Dinov2Config, ModelInput, OsicError, SwinConfig
 from osic_jax.config.sections import SCSTOptions
 from osic_jax.data.packing import pack
 from osic_jax.data.pipeline import Batch
-from osic_jax.devices import Layout
+from osic_jax.data.records import ImageFile, Record
+from osic_jax.devices import DeviceMesh
 from osic_jax.model.layers import PartKey
+from osic_jax.model.parameters import HEAD
 from osic_jax.model.patches import PatchDropout
-from osic_jax.model.paths import HEAD
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, PAD, SPECIAL_WORDS, START, UNKNOWN
 from osic_jax.text.words import Vocabulary
-from osic_jax.training.objectives.base import image_keys
+from osic_jax.training.objectives.base import MicroBatch
 from osic_jax.training.objectives.scst import against_baseline, policy_loss
 from osic_jax.training.objectives.short_rows import pack_drawn
 from osic_jax.training.objectives.xe import cross_entropy, mix_in_own_words
 from osic_jax.training.rewards import HostReward
 from osic_jax.training.schedule import Schedule
+from osic_jax.training.state import Frozen
 from osic_jax.training.trainer import Trainer
 
 A, DOG, LENGTH = 4, 5, 3
@@ -38,6 +40,7 @@ REFERENCES = [[["a", "dog"], ["dog", "dog", "runs"]], [["the", "cat"]], [["one",
 SMALL = {"model.width": 8, "model.heads": 2, "model.hidden": 8, "model.dropout": 0.0, "model.ddr.layers": 0}
 SMALL |= {"model.decoder.layers": 1, "model.dmse.enabled": False, "train.warmup_steps": 0}
 TEXTS = [list(map(" ".join, image)) for image in REFERENCES]
+RECORDS = [Record(number, ImageFile(""), tuple(texts)) for number, texts in enumerate(TEXTS)]
 SPECIAL = VOCABULARY.special
 
 
@@ -48,24 +51,28 @@ def recipe_with(overrides):
 
 
 def trainer_of(recipe):
-    return Trainer(recipe, TEXTS, Schedule.of(recipe.config, 40), Layout(), 1e9)
+    return Trainer(recipe, RECORDS, Schedule.of(recipe.config, 40), DeviceMesh(), 1e9)
 
 
 def trainer_with(overrides):
     return trainer_of(recipe_with({"train.clip_norm": 0} | overrides))
 
 
+def features(*sights):
+    return ModelInput(features=list(sights))
+
+
 def after_a_step(trainer, params, batch, step=0):
     """The gradient, which Adam's first moment holds a tenth of, and the metrics."""
     state = trainer.first_state(Checkpoint(step, params, {}, {"counters": {"step": step}}))
-    state = jax.device_get(trainer.step(state, {}, batch))
+    state = jax.device_get(trainer.step(state, Frozen({}, {}), batch))
     return 10 * flat([group["mu"] for group in trainer.optimiser.moments_of(state.optimiser).values()]), jax.tree.map(
         float, state.totals
     )
 
 
 def reward_of(tokens, tokenizer=VOCABULARY):
-    return HostReward(SCSTOptions(), TEXTS, tokenizer, Layout()).on_host(np.array([0]), np.array([tokens]))[0, :, 0]
+    return HostReward(SCSTOptions(), TEXTS, tokenizer, DeviceMesh()).on_host(np.array([0]), np.array([tokens]))[0, :, 0]
 
 
 def test_an_object_that_no_reference_names_costs_the_penalty_once(tmp_path):
@@ -73,7 +80,7 @@ def test_an_object_that_no_reference_names_costs_the_penalty_once(tmp_path):
     references = [["two puppies run"], ["a kitten"]]
     tokens = np.array([[[A, DOG, END], [DOG, DOG, END], [A, END, PAD]]] * 2)
     plain, penalised = (
-        HostReward(options, references, VOCABULARY, Layout()).on_host(np.arange(2), tokens)[..., 0]
+        HostReward(options, references, VOCABULARY, DeviceMesh()).on_host(np.arange(2), tokens)[..., 0]
         for options in (SCSTOptions(), SCSTOptions(object_penalty=0.5, synonyms=str(tmp_path / "synonyms.txt")))
     )
     np.testing.assert_allclose(plain - penalised, [[0, 0, 0], [0.5, 0.5, 0]], atol=1e-6)
@@ -102,7 +109,9 @@ def probabilities(blueprint, params, temperature):
     """Of every caption, from a softmax over the allowed tokens alone."""
     model = blueprint.bind(params)
     inputs = np.pad(CAPTIONS[:, :-1], ((0, 0), (1, 0)), constant_values=START)
-    logits = model.decoder(model.read([SIGHT.repeat(len(inputs), 0)]), inputs, np.indices(inputs.shape)[1])
+    logits = model.decoder(
+        model.read(features(SIGHT.repeat(len(inputs), 0))).context, inputs, np.indices(inputs.shape)[1]
+    )
     weights = jnp.exp(logits / temperature) * np.array([[0, 0, position > 0, 0, 1, 1] for position in range(LENGTH)])
     each = jnp.take_along_axis(weights / weights.sum(-1, keepdims=True), CAPTIONS[..., None], -1)[..., 0]
     return jnp.where(CAPTIONS == PAD, 1, each).prod(-1)
@@ -130,7 +139,9 @@ def test_the_expected_gradient_is_the_exact_one(blueprint, params, baseline, sha
 
     def expected_loss(params, packed):
         model = blueprint.bind(params)
-        logits = model.decoder(model.read([SIGHT.repeat(len(pairs), 0)]), packed.inputs, packed.positions)
+        logits = model.decoder(
+            model.read(features(SIGHT.repeat(len(pairs), 0))).context, packed.inputs, packed.positions
+        )
         return policy_loss(logits, packed, 0.8, SPECIAL)[0]
 
     np.testing.assert_allclose(flat(jax.jit(jax.grad(expected_loss))(params, packed)), share * exact, atol=2e-5)
@@ -139,7 +150,7 @@ def test_the_expected_gradient_is_the_exact_one(blueprint, params, baseline, sha
 def self_critical(params, sampler, baseline, samples, parts, count):
     """The gradients and metrics for `parts` x `count` copies of the first image."""
     options = {"scst.sampler": sampler, "scst.baseline": baseline, "scst.samples": samples}
-    batch = Batch(np.zeros((parts, count), int), [np.broadcast_to(SIGHT, (parts, count, 2, 2, 4))], None)
+    batch = Batch(np.zeros((parts, count), int), features(np.broadcast_to(SIGHT, (parts, count, 2, 2, 4))), None, {})
     return after_a_step(trainer_with({"train.objective": "scst", **options}), params, batch)
 
 
@@ -182,9 +193,11 @@ def test_cutting_the_rows_short_changes_neither_the_loss_nor_the_gradient(params
 
 
 def test_a_step_encodes_its_images_once_and_calls_the_host_once(monkeypatch):
-    trainer, calls, encode = trainer_with({"train.objective": "scst"}), [], OSIC.encode
-    monkeypatch.setattr(OSIC, "encode", lambda *args, **kwargs: calls.append(1) or encode(*args, **kwargs))
-    traced = trainer.step.trace(trainer.abstract_state, {}, Batch(np.zeros((1, 1), int), [SIGHT[None]], None))
+    trainer, calls, encode = trainer_with({"train.objective": "scst"}), [], OSIC.read
+    monkeypatch.setattr(OSIC, "read", lambda *args, **kwargs: calls.append(1) or encode(*args, **kwargs))
+    traced = trainer.step.trace(
+        trainer.abstract_state, Frozen({}, {}), Batch(np.zeros((1, 1), int), features(SIGHT[None]), None, {})
+    )
     assert len(calls) == str(traced.jaxpr).count("pure_callback[") == 1
 
 
@@ -225,7 +238,7 @@ def test_scheduled_sampling_feeds_back_the_word_drawn_one_place_earlier():
 
 def xe_step(trainer, params, inputs, parts=1, step=0):
     """Four images whose captions differ in length."""
-    batch = Batch(np.arange(4), inputs, pack(CAPTIONS[[[0, 1], [1, 0], [7, 9], [13, 4]]], 6))
+    batch = Batch(np.arange(4), inputs, pack(CAPTIONS[[[0, 1], [1, 0], [7, 9], [13, 4]]], 6), {})
     return after_a_step(trainer, params, jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch), step)
 
 
@@ -236,7 +249,7 @@ def test_micro_batches_and_remat_leave_the_update_as_it_is(random_params):
     for parts in (1, 2):
         recipe = recipe_with(noisy | {"model.backbone.frozen": False, "train.remat": parts > 1})
         trainer = trainer_of(replace(recipe, backbone=SwinConfig(4, (2,), (1,), 2, 8, 2)))
-        found.append(xe_step(trainer, random_params(trainer.blueprint), pixels, parts, step=30))
+        found.append(xe_step(trainer, random_params(trainer.blueprint), ModelInput(pixels), parts, step=30))
     (whole, whole_metrics), (halves, halves_metrics) = found
     assert halves_metrics["loss"] == pytest.approx(whole_metrics["loss"], rel=1e-5)
     np.testing.assert_allclose(halves, whole, atol=1e-5)
@@ -244,7 +257,7 @@ def test_micro_batches_and_remat_leave_the_update_as_it_is(random_params):
 
 def patches_at(step, images, keep):
     key = PartKey(jax.random.fold_in(jax.random.key(42), step), 0)
-    return PatchDropout(image_keys(key, images), keep)
+    return PatchDropout(MicroBatch(np.arange(images), None, None, {}, step, key, 1, 0).image_keys(), keep)
 
 
 def test_patches_are_drawn_evenly_without_repeats_and_anew_at_each_step():
@@ -258,8 +271,8 @@ def test_patches_are_drawn_evenly_without_repeats_and_anew_at_each_step():
 
 def test_the_patches_that_are_kept_are_those_of_the_whole_memory(blueprint, params):
     model, dropout = blueprint.bind(params), patches_at(0, 1, 2)
-    expected = model.encode([SIGHT])[:, dropout.draw(4)[0]]
-    np.testing.assert_allclose(model.encode([SIGHT], patch_dropout=dropout), expected, atol=1e-6)
+    expected = model.read(features(SIGHT)).memory[:, dropout.draw(4)[0]]
+    np.testing.assert_allclose(model.read(features(SIGHT), patch_dropout=dropout).memory, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("scale", ["tokens", "width"])
@@ -270,7 +283,8 @@ def test_dmse_and_ddr_treat_a_fair_sample_of_the_patches_as_they_treat_all(rando
     model = blueprint.bind(random_params(blueprint))
     sights = list(np.random.default_rng(0).normal(size=(4, 1, 1, 2, 4)).repeat(2, axis=2))
     first_row = SimpleNamespace(draw=lambda tokens: np.array([[0, 1]]))
-    np.testing.assert_allclose(model.encode(sights, patch_dropout=first_row), model.encode(sights)[:, :2], atol=1e-3)
+    sample, whole = (model.read(features(*sights), patch_dropout=each).memory for each in (first_row, None))
+    np.testing.assert_allclose(sample, whole[:, :2], atol=1e-3)
 
 
 @pytest.mark.parametrize("objective", ["xe", "scst"])
@@ -282,7 +296,7 @@ def test_a_patch_that_is_dropped_has_no_part_in_the_step(params, objective):
     def gradient(changed):
         sight = SIGHT.copy()
         sight.reshape(4, 4)[changed] += 1
-        return after_a_step(trainer, params, Batch(np.zeros((1, 1), int), [sight[None]], captions))[0]
+        return after_a_step(trainer, params, Batch(np.zeros((1, 1), int), features(sight[None]), captions, {}))[0]
 
     np.testing.assert_array_equal(gradient(np.setdiff1d(range(4), kept)), gradient([]))
     assert not np.array_equal(gradient(kept[0]), gradient([]))
@@ -290,7 +304,7 @@ def test_a_patch_that_is_dropped_has_no_part_in_the_step(params, objective):
 
 def test_the_step_samples_only_once_the_schedule_says_so(params):
     trainer = trainer_with({"train.sampling_increase": 1})
-    sights = [SIGHT * np.float16([1, 2, 3, 4])[:, None, None, None]]
+    sights = features(SIGHT * np.float16([1, 2, 3, 4])[:, None, None, None])
     first, before, after = (float(xe_step(trainer, params, sights, step=step)[1]["loss"]) for step in (0, 29, 30))
     assert first == before != after
 

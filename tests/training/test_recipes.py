@@ -10,9 +10,9 @@ from flax import nnx
 from rig import Rig, recipe_of
 from workload import SMOLVLM
 
-from osic_jax import OSIC
+from osic_jax import OSIC, ModelInput
 from osic_jax.config import bundled_names, load_config, resolve
-from osic_jax.model.paths import BACKBONE
+from osic_jax.model.parameters import BACKBONE
 from osic_jax.training.schedule import Schedule
 
 IMAGES = {"coco": 113_287, "flickr30k": 29_000, "flickr8k": 6_091}
@@ -89,7 +89,9 @@ def test_every_row_of_table_4_is_an_override_and_another_model():
     for dmse, refiner in itertools.product((False, True), refiners):
         config = recipe_of("coco_xe", {"model.dmse.enabled": dmse, "model.backbone.name": "swin_demo", **refiner}).model
         sights = [jax.ShapeDtypeStruct((2, *shape), jnp.float16) for shape in config.feature_shapes]
-        program = jax.make_jaxpr(lambda x, config=config: OSIC(config, rngs=nnx.Rngs(0)).encode(x))(sights)
+        program = jax.make_jaxpr(lambda x, config=config: OSIC(config, rngs=nnx.Rngs(0)).read(x).memory)(
+            ModelInput(features=sights)
+        )
         assert len(sights) == (4 if dmse else 1)  # Nothing is cached that isn't used.
         assert program.out_avals[0].shape == (2, 4, 512)
         programs.add(str(program))

@@ -10,18 +10,25 @@ from flax import nnx
 
 from osic_jax.config import Config
 from osic_jax.data.pipeline import Batch
+from osic_jax.model.parameters import Role
 from osic_jax.training.optimiser import Optimiser
 from osic_jax.training.schedule import Schedule
-from osic_jax.training.state import Counters, TrainState, totals_of
+from osic_jax.training.state import Counters, Frozen, TrainState, totals_of
 from osic_jax.training.step import train_step
 
 RATE = 4e-4
+ROLES = {"kernel": Role.MATRIX, "words": Role.TABLE, "lora_a": Role.ADAPTER}
 
 
 class Linear:
     metrics = ("loss",)
 
-    def loss(self, model, batch, key):
+    def read(self, *_):
+        return None
+
+    rollout = read
+
+    def loss(self, model, encoded, batch, rollout):
         gradients, offset = batch.inputs
         loss = offset + sum((model.params[path] * gradient).sum() for path, gradient in gradients.items())
         return loss, {"loss": loss}
@@ -30,14 +37,17 @@ class Linear:
 class Steps:
     def __init__(self, params, scales_loss=False, **options):
         config = Config.of({f"train.{name}": value for name, value in options.items()})
-        self.optimiser = Optimiser(config.train, params)
+        self.optimiser = Optimiser(
+            config.train, params, {path: ROLES.get(path.rpartition(".")[2], Role.VECTOR) for path in params}
+        )
         params = self.optimiser.pack(params)
         moments, average = self.optimiser.state_from(params, {}), params if config.train.average else {}
         start = params if config.train.drift_penalty else {}
         self.state = TrainState(params, {}, moments, average, start, Counters.of({}), totals_of(["loss"], {}))
         step = functools.partial(
             train_step,
-            blueprint=SimpleNamespace(bind=lambda params: nnx.Dict(params=nnx.data(params))),
+            blueprint=SimpleNamespace(bind=lambda params: nnx.Dict(params=nnx.data(params), decoder=None)),
+            frozen_blueprints={},
             objective=Linear(),
             optimiser=self.optimiser,
             config=config,
@@ -49,7 +59,9 @@ class Steps:
 
     def __call__(self, gradients, offset=0.0):
         inputs = jax.tree.map(lambda x: np.float32(x)[None], (gradients, offset))
-        self.state = jax.device_get(self._step(self.state, {}, Batch(np.zeros((1, 1), int), inputs, None)))
+        self.state = jax.device_get(
+            self._step(self.state, Frozen({}, {}), Batch(np.zeros((1, 1), int), inputs, None, {}))
+        )
         return self.state._replace(params=self.optimiser.unpack(self.state.params))
 
 
@@ -59,10 +71,11 @@ def drawn(shapes, count):
 
 
 def test_the_update_is_clipped_adamw_with_the_backbones_own_rate():
-    start, *gradients = drawn(dict.fromkeys(("backbone.a.kernel", "b.kernel", "b.bias"), 3), 4)
+    start, *gradients = drawn(dict.fromkeys(("backbone.a.kernel", "b.kernel", "b.lora_a", "b.bias"), 3), 4)
     steps = Steps(start, weight_decay=0.5)
     *_, state = map(steps, gradients)
-    for path, rate, decay in (("backbone.a.kernel", RATE / 40, 0.5), ("b.kernel", RATE, 0.5), ("b.bias", RATE, 0)):
+    for path in start:
+        rate, decay = RATE / 40 if "backbone" in path else RATE, 0 if path == "b.bias" else 0.5
         value, mean, square = np.float64(start[path]), 0, 0
         for count, gradient in enumerate(gradients, start=1):
             clipped = gradient[path] / max(1, np.linalg.norm(list(gradient.values())))
@@ -80,14 +93,14 @@ def test_the_drift_penalty_holds_each_weight_where_its_pull_equals_the_gradient(
 
 
 def test_muon_moves_the_heads_matrices_along_their_orthogonalised_momentum():
-    shapes = {"wide.kernel": (3, 8), "tall.kernel": (9, 2), "backbone.a.kernel": (3, 3), "decoder.words": (5, 3)}
+    shapes = {"wide.kernel": (3, 8), "tall.lora_a": (9, 2), "backbone.a.kernel": (3, 3), "decoder.words": (5, 3)}
     start, *gradients = drawn(shapes, 3)
     muon, adam = Steps(start, clip_norm=0, optimiser="muon"), Steps(start, clip_norm=0)
     before, after = map(muon, gradients)
     _, with_adam = map(adam, gradients)
     for path in ("backbone.a.kernel", "decoder.words"):
         np.testing.assert_allclose(after.params[path], with_adam.params[path], rtol=1e-6)
-    for path in ("wide.kernel", "tall.kernel"):
+    for path in ("wide.kernel", "tall.lora_a"):
         first, second = (gradient[path] for gradient in gradients)
         momentum = 0.05 * (0.95 * first + second)
         left, values, right = np.linalg.svd(0.95 * momentum / (1 - 0.95**3) + 0.05 * second / (1 - 0.95**2), False)

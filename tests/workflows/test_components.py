@@ -150,7 +150,7 @@ def test_the_example_reward_and_metric():
     ],
 )
 def test_a_faulty_component_is_named_before_features_are_extracted(tiny, xe_run, overrides, message, monkeypatch):
-    monkeypatch.delattr("osic_jax.training.inputs.cached_features")
+    monkeypatch.delattr("osic_jax.training.loop.inputs_of")
     with pytest.raises(OsicError, match=message):
         if "scst.reward" in overrides:
             train("cpu_scst", "run", TINY_SCST | overrides | {"train.init_from": xe_run})

@@ -15,7 +15,7 @@ from osic_jax import Captioner, OsicError, load_config, train
 from osic_jax.cli import main
 from osic_jax.config import resolve
 from osic_jax.files import building_folder, check_destination
-from osic_jax.model.paths import HEAD
+from osic_jax.model.parameters import HEAD
 from osic_jax.runs.documents import read_recipe
 from osic_jax.runs.export import read_weights
 from osic_jax.runs.trained import SHIPPED

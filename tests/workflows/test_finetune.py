@@ -10,15 +10,14 @@ from tiny import TINY_SCST, lines_of
 
 from osic_jax import Captioner, OsicError, evaluate, train
 from osic_jax.config import load_config, resolve
+from osic_jax.inference.split_decoder import SplitDecoder
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.trained import open_model
 from osic_jax.text.alignment import Links
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END
-from osic_jax.training import word_meanings
-from osic_jax.training.new_words import StartingModel, carry_over, same_tokens
-from osic_jax.training.word_meanings import moved_to_meanings
+from osic_jax.training.new_words import StartingModel, carry_over, moved_to_meanings, same_tokens
 from osic_jax.workflows.train.setup import plan
 
 GERMAN = ["Ein großes Bild (bunt) für 5 €.", "Ein großes Bild, Nummer 2.", "Zwei Formen, grün."]
@@ -127,7 +126,7 @@ def test_new_words_start_at_what_the_starting_model_says_of_their_pictures(germa
     overrides = german | {"train.max_steps": 1, "train.learning_rate": 1e-9}
     records = plan(resolve(load_config("finetune"), overrides), RunFolder(tmp_path), False)[0].dataset.splits["train"]
     drafts = [second if "Formen" in record.captions[0] else first for record in records]
-    monkeypatch.setattr(word_meanings, "split_decoder", lambda *_: lambda *_: drafts)
+    monkeypatch.setattr(SplitDecoder, "__call__", lambda *_: drafts)
     new = open_model(train("finetune", tmp_path, overrides), "last")
     for word, meaning in {"großes": first, "Formen": second}.items():
         row = new.params["decoder.words"][new.recipe.tokenizer.encode(word)]

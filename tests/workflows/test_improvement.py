@@ -28,7 +28,10 @@ CAPTIONS = ["Ein <b>großes</b> Bild, bunt.", "Ein <b>großes</b> Bild, bunt.", 
 
 
 def improvement(start, final, keeps_start=False):
-    sides = [Validation(list(range(len(each))), [""] * len(each), np.array(each, float)) for each in (start, final)]
+    sides = [
+        Validation(list(range(len(each))), [""] * len(each), {"CIDEr": np.array(each, float)})
+        for each in (start, final)
+    ]
     return Improvement(*sides, 5, keeps_start)
 
 

@@ -12,10 +12,10 @@ import pytest
 from PIL import Image
 from tiny import TINY
 
-from osic_jax.backbones.swin.model import SwinConfig
-from osic_jax.backbones.vit.model import ViTConfig
 from osic_jax.cli import main
 from osic_jax.config import load_config, resolve
+from osic_jax.pretrained.swin.model import SwinConfig
+from osic_jax.pretrained.vit.model import ViTConfig
 from osic_jax.runs.export import write_export
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.subwords import Subwords

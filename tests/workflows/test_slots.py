@@ -17,7 +17,7 @@ from osic_jax.data.packing import pack
 from osic_jax.decoding.beam import beam_search
 from osic_jax.inference.search import decoding_task
 from osic_jax.model.osic import token_axes
-from osic_jax.model.user_decoder import teacher_forced
+from osic_jax.model.user_modules import teacher_forced
 from osic_jax.runs.folder import RunFolder
 from osic_jax.text.tokens import END, PAD, SPECIAL_WORDS, START, SpecialIds
 from osic_jax.text.words import Vocabulary
@@ -182,6 +182,6 @@ def test_the_example_logger_writes_an_offline_run(tiny, xe_run, tmp_path, monkey
     ],
 )
 def test_a_fault_is_named_before_features_are_extracted(tiny, overrides, message, monkeypatch):
-    monkeypatch.delattr("osic_jax.training.inputs.cached_features")
+    monkeypatch.delattr("osic_jax.training.loop.inputs_of")
     with pytest.raises(OsicError, match=message):
         train("cpu_xe", "run", tiny | overrides)

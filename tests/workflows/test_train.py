@@ -14,9 +14,9 @@ from tensorboardX.proto.event_pb2 import Event
 from tiny import TINY_SCST, around_steps, lines_of
 
 from osic_jax import Captioner, OsicError, evaluate, train
-from osic_jax.backbones import load_pretrained
 from osic_jax.data.sources.shapes import write_shapes
-from osic_jax.model.paths import BACKBONE
+from osic_jax.model.parameters import BACKBONE
+from osic_jax.pretrained.backbones import load_pretrained
 from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.folder import RunFolder
 from osic_jax.training.loop import Loop

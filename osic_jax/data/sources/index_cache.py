@@ -11,7 +11,7 @@ from osic_jax.data.records import ImageFile
 from osic_jax.files import cache_dir, write_text
 
 
-def remembered(file: str, kind: str, build: Callable[[], Any]) -> Any:
+def cached_index(file: str, kind: str, build: Callable[[], Any]) -> Any:
     """Returns `build()`, a JSON value. `kind` tells apart the indexes of one file, and carries a version."""
     key = hashlib.sha256(f"{ImageFile(file).stamp()}:{kind}".encode(errors="backslashreplace")).hexdigest()
     cached = cache_dir() / "indexes" / key[:32]

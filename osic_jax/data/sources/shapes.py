@@ -1,7 +1,6 @@
 """The demo's data: drawn scenes of one or two coloured shapes, each with four differently worded captions."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,38 +39,11 @@ _TEMPLATES = {
 }
 _CENTRES = {"alone": [(0.5, 0.5)], "row": [(0.25, 0.5), (0.75, 0.5)], "column": [(0.5, 0.25), (0.5, 0.75)]}
 
-_THING = rf"a (?:single )?((?:{'|'.join(COLOURS)}) (?:{'|'.join(SHAPES)}))"
-# What a phrase between two things claims: the layout, and whether the left or upper one is named first.
-_RELATIONS = {
-    "to the left of": ("row", True),
-    "to the right of": ("row", False),
-    "next to": ("row", None),
-    "beside": ("row", None),
-    "above": ("column", True),
-    "over": ("column", True),
-    "below": ("column", False),
-    "under": ("column", False),
-    "and": (None, None),
-}
-
 
 @dataclass(frozen=True)
 class Scene:
     layout: str
     things: tuple[str, ...]  # Such as "red circle", from the left or from the top.
-
-    def is_described_by(self, caption: str) -> bool:
-        """True for a whole sentence that names every thing in the scene, and says nothing false."""
-        between = "|".join(_RELATIONS)
-        match = re.fullmatch(rf"(?:there is |a picture of )?{_THING}(?: on its own| ({between}) {_THING})?", caption)
-        if not match:
-            return False
-        first, relation, second = match.groups()
-        if relation is None:
-            return self.things == (first,)
-        layout, in_order = _RELATIONS[relation]
-        orders = {True: [(first, second)], False: [(second, first)], None: [(first, second), (second, first)]}
-        return layout in (None, self.layout) and self.things in orders[in_order] and "single" not in caption
 
 
 def _draw(scene: Scene, rng: np.random.Generator) -> Image.Image:

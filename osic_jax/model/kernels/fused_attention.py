@@ -78,7 +78,7 @@ def fused_attention(
     bias: Float[Array, "*#W H T T"] | None,
     mask: Float[np.ndarray, "W T T"] | None = None,
 ) -> Float[Array, "B *W T D"] | None:
-    """Returns None where the kernel doesn't suit or doesn't work. `bias` and the constant `mask` are added to the scores."""
+    """Adds `bias` and the constant `mask` to the scores. Returns None where the kernel doesn't suit or work."""
     tokens, width = qkv.shape[-2], qkv.shape[-1] // 3 // heads
     fits = tokens <= _PALLAS_TOKENS and width == _PALLAS_WIDTH and qkv.dtype.itemsize == 2
     if not (fits and (bias is None or bias.ndim == 3)):

@@ -5,7 +5,6 @@ Dropout is off throughout, and drawing and scoring share the temperature and the
 belong to the distribution that the captions came from.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,21 +15,17 @@ from osic_jax.data.packing import Packed
 from osic_jax.decoding.beam import beam_search
 from osic_jax.decoding.policy import BANNED, ban
 from osic_jax.decoding.sampling import sample
-from osic_jax.devices import Layout
 from osic_jax.inference.search import decoding_task
 from osic_jax.model.decoder import DecoderLike
-from osic_jax.model.layers import Compute, PartKey
-from osic_jax.model.osic import OSIC
+from osic_jax.model.osic import OSIC, Encoded
 from osic_jax.model.patches import PatchDropout
-from osic_jax.model.user_decoder import teacher_forced
-from osic_jax.runs.recipe import Recipe
+from osic_jax.model.user_modules import teacher_forced
 from osic_jax.text.tokens import SpecialIds
-from osic_jax.training.extra_loss import Outputs
-from osic_jax.training.objectives.base import Metrics, MicroBatch, Objective, image_keys
+from osic_jax.text.words import Vocabulary
+from osic_jax.training.objectives.base import Metrics, MicroBatch, Objective, Outputs, Rollout, TrainingTask
 from osic_jax.training.objectives.short_rows import loss_on_shortest_rows, pack_drawn, row_lengths
 from osic_jax.training.objectives.xe import cross_entropy
 from osic_jax.training.rewards import HostReward
-from osic_jax.training.schedule import Schedule
 
 
 def against_baseline(rewards: Float[Array, "B M"], baseline: str) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
@@ -56,70 +51,75 @@ def policy_loss(
 
 
 class SelfCritical(Objective):
-    metrics = ("reward", "loss", "baseline", "entropy", "caption_length", "bad_endings")
+    metrics: tuple[str, ...] = ("reward", "loss", "baseline", "entropy", "caption_length", "bad_endings")
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        references: Sequence[Sequence[str]],
-        schedule: Schedule,
-        layout: Layout,
-        compute: Compute,
-        backbone_is_frozen: bool,
-    ) -> None:
-        super().__init__(recipe, references, schedule, layout, compute, backbone_is_frozen)
-        self._options = self.config.scst
-        self.reward = HostReward(self._options, references, recipe.tokenizer, layout)
+    def __init__(self, task: TrainingTask) -> None:
+        super().__init__(task)
+        recipe = task.recipe
+        self._options = options = self.config.scst
+        references = [record.captions for record in task.records]
+        self.reward = HostReward(options, references, recipe.tokenizer, task.mesh)
+        self.unpacked = (options.samples, recipe.max_tokens)
+        self.row_length = options.samples * recipe.max_tokens
         # Shorter rows pay only where the decoder is most of a CPU's work, and their gradient gets no loss scale.
-        is_worth_it = backbone_is_frozen and layout.device.platform == "cpu" and compute.dtype != "float16"
-        self._row_lengths = row_lengths(recipe, references) if is_worth_it else [self.row_length()]
-
-    def row_length(self) -> int:
-        return self._options.samples * self.max_tokens
+        is_worth_it = task.backbone_is_frozen and task.mesh.device.platform == "cpu" and task.compute.dtype != "float16"
+        self._row_lengths = row_lengths(recipe, references) if is_worth_it else [self.row_length]
+        if options.reward != "cider" or options.object_penalty:
+            self.judged_by = "reward"
+        elif not isinstance(recipe.tokenizer, Vocabulary):  # CIDEr would let it unlearn capitals or a trigger word.
+            self.judged_by = "form"
 
     @property
-    def failure(self) -> Exception | None:
+    def failure(self) -> Exception | None:  # type: ignore[override]
         return self.reward.failure
 
-    def loss(self, model: OSIC, batch: MicroBatch, key: PartKey) -> tuple[Float[Array, ""], Metrics]:
-        options = self._options
-        keys = image_keys(key, len(batch.images))
-        memory = model.encode(batch.inputs, patch_dropout=PatchDropout(keys, self.config.train.cells))
-        image = model.decoder.read(memory)
+    def read(self, model: OSIC, batch: MicroBatch) -> Encoded:
+        return model.read(batch.inputs, patch_dropout=PatchDropout(batch.image_keys(), self.config.train.cells))
 
-        drawn = self._draw(*jax.lax.stop_gradient((model.decoder, image)), keys)
+    def rollout(self, decoder: DecoderLike, encoded: Encoded, batch: MicroBatch) -> Rollout:
+        samples = self._options.samples
+        drawn, log_probs = self._draw(decoder, encoded.context, batch.image_keys())
         earned = self.reward(batch.images, drawn)
-        rewards, baselines = against_baseline(earned.reward, options.baseline)
-        samples = pack_drawn(drawn[:, : options.samples], rewards - baselines, self.special)
-
-        def policy(decoder: DecoderLike, image: Any, memory: Array, rows: Any) -> tuple[Array, Metrics]:
-            unpacked = (options.samples, self.max_tokens)
-            logits = teacher_forced(decoder, image, rows.inputs, rows.positions, None, unpacked)
-            total, entropy = policy_loss(logits, rows, options.temperature, self.special)
-            outputs = Outputs(memory, logits, rows.targets, 1.0 * (rows.targets != self.special.pad), rows.positions)
-            loss, metrics = self.with_extra_loss(total / rewards.size, outputs)
-            return loss, metrics | {"entropy": entropy}
-
-        operands = (model.decoder, image, memory)
-        loss, metrics = loss_on_shortest_rows(policy, operands, samples, self._row_lengths, self.special)
-        return loss, metrics | {
+        rewards, baselines = against_baseline(earned.reward, self._options.baseline)
+        metrics = {
             "reward": rewards.mean(),
             "baseline": baselines.mean(),
-            "caption_length": earned.words[:, : options.samples].mean(),
-            "bad_endings": 100 * earned.ends_badly[:, : options.samples].mean(),
+            "caption_length": earned.words[:, :samples].mean(),
+            "bad_endings": 100 * earned.ends_badly[:, :samples].mean(),
         }
+        return Rollout(drawn[:, :samples], log_probs, rewards - baselines, metrics)
 
-    def _draw(self, decoder: DecoderLike, image: Any, keys: Key[Array, "B"]) -> Int[Array, "B M L"]:
-        """The samples, and after them the greedy caption if that is the baseline."""
+    def loss(
+        self, model: OSIC, encoded: Encoded, batch: MicroBatch, rollout: Rollout
+    ) -> tuple[Float[Array, ""], Metrics]:
+        def policy(decoder: DecoderLike, encoded: Encoded, rows: Any) -> tuple[Array, Metrics]:
+            logits = teacher_forced(decoder, encoded.context, rows.inputs, rows.positions, None, self.unpacked)
+            total, entropy = policy_loss(logits, rows, self._options.temperature, self.special)
+            real = 1.0 * (rows.targets != self.special.pad)
+            outputs = Outputs(encoded.memory, logits, rows.inputs, rows.targets, real, rows.positions)
+            loss, metrics = self.with_extra_loss(total / rollout.advantages.size, outputs)
+            return loss, metrics | {"entropy": entropy}
+
+        rows = pack_drawn(rollout.tokens, rollout.advantages, self.special)
+        operands = (model.decoder, Encoded(encoded.memory, encoded.context))
+        loss, metrics = loss_on_shortest_rows(policy, operands, rows, self._row_lengths, self.special)
+        return loss, metrics | rollout.metrics
+
+    def _draw(
+        self, decoder: DecoderLike, context: Any, keys: Key[Array, "B"]
+    ) -> tuple[Int[Array, "B M L"], Float[Array, "B N"]]:
+        """Returns the samples, followed by the greedy caption if that is the baseline, and their log-probabilities."""
         options = self._options
-        task = decoding_task(decoder, image, self.special, self.max_tokens, options.samples, options.temperature)
+        max_tokens = self.task.recipe.max_tokens
+        task = decoding_task(decoder, context, self.special, max_tokens, options.samples, options.temperature)
         if options.sampler == "beam":
-            found = beam_search(task)
-            # A tiny vocabulary may not fill the beam.
-            tokens = jnp.where(found.log_probs[..., None] > BANNED / 2, found.tokens, found.tokens[:, :1])
+            tokens, log_probs, _ = beam_search(task)
+            is_filled = log_probs > BANNED / 2  # A tiny vocabulary may not fill the beam.
+            tokens = jnp.where(is_filled[..., None], tokens, tokens[:, :1])
+            log_probs = jnp.where(is_filled, log_probs, log_probs[:, :1])
         else:
-            tokens = sample(task, keys).tokens
+            tokens, log_probs, _ = sample(task, keys)
         if options.baseline == "greedy":
-            greedy = beam_search(decoding_task(decoder, image, self.special, self.max_tokens, rows=1)).tokens
+            greedy = beam_search(decoding_task(decoder, context, self.special, max_tokens, rows=1)).tokens
             tokens = jnp.concatenate([tokens, greedy], axis=1)
-        return tokens
+        return tokens, log_probs

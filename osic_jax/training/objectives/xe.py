@@ -1,28 +1,22 @@
 """Cross-entropy training (equation 6), with label smoothing and two-pass scheduled sampling."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from osic_jax.data.packing import Packed, choose_buckets
-from osic_jax.data.pipeline import EncodedCaptions, TrainingBatches
+from osic_jax.data.packing import Packed
+from osic_jax.data.pipeline import EncodedCaptions
 from osic_jax.decoding.policy import ban
 from osic_jax.decoding.sampling import draw_rows
-from osic_jax.devices import Layout
 from osic_jax.model.decoder import DecoderLike
-from osic_jax.model.layers import Compute, PartKey, split
-from osic_jax.model.osic import OSIC
+from osic_jax.model.layers import DropoutKey, split
+from osic_jax.model.osic import OSIC, Encoded
 from osic_jax.model.patches import PatchDropout
-from osic_jax.model.user_decoder import teacher_forced
-from osic_jax.runs.recipe import Recipe
+from osic_jax.model.user_modules import teacher_forced
 from osic_jax.text.tokens import SpecialIds
-from osic_jax.training.extra_loss import Outputs
-from osic_jax.training.objectives.base import Metrics, MicroBatch, Objective, image_keys
-from osic_jax.training.schedule import Schedule
+from osic_jax.training.objectives.base import Metrics, MicroBatch, Objective, Outputs, TrainingTask
 
 _CHEAP_PADDING = 128  # Tokens an image. On a card, beside a backbone, so many cost less than another program.
 
@@ -50,63 +44,61 @@ def mix_in_own_words(
     return jnp.where(is_replaced, jnp.roll(drawn, 1, axis=1), captions.inputs)
 
 
+def _noise_keys(batch: MicroBatch) -> tuple[DropoutKey, Any, DropoutKey]:
+    """Returns the keys of the encoder's dropout, of scheduled sampling, and of the decoder's dropout."""
+    (key,) = split(batch.key, 1)
+    encoder_key, sampling_key, decoder_key = split(key, 3)
+    return encoder_key, sampling_key, decoder_key
+
+
 class CrossEntropy(Objective):
-    metrics = ("loss",)
+    metrics: tuple[str, ...] = ("loss",)
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        references: Sequence[Sequence[str]],
-        schedule: Schedule,
-        layout: Layout,
-        compute: Compute,
-        backbone_is_frozen: bool,
-    ) -> None:
-        super().__init__(recipe, references, schedule, layout, compute, backbone_is_frozen)
-        max_words = self.config.data.max_words
-        encoded = [[recipe.tokenizer.targets(text, max_words) for text in texts] for texts in references]
-        self._captions = EncodedCaptions(encoded, self.max_tokens, self.special)
-        self._unpacked = (max(map(len, references)), self.max_tokens)
-        slack = 0 if backbone_is_frozen or layout.device.platform == "cpu" else _CHEAP_PADDING
-        batch_size = self.config.train.batch_size
-        self._buckets = choose_buckets(self._captions.row_lengths, batch_size, backbone_is_frozen, slack)
+    def __init__(self, task: TrainingTask) -> None:
+        super().__init__(task)
+        recipe = task.recipe
+        frozen = task.backbone_is_frozen
+        slack = 0 if frozen or task.mesh.device.platform == "cpu" else _CHEAP_PADDING
+        self.references = EncodedCaptions(task.records, recipe.tokenizer, self.config.data.max_words)
+        self.references.use_buckets(self.config.train.batch_size, frozen, slack)
+        self.unpacked = self.references.unpacked
+        self.row_length = self.references.buckets[-1]
+        if self.config.train.init_from:
+            self.judged_by = "form"
 
-    def batches(self, images: TrainingBatches) -> TrainingBatches:
-        return dataclasses.replace(images, captions=self._captions, buckets=self._buckets)
+    def read(self, model: OSIC, batch: MicroBatch) -> Encoded:
+        patch_dropout = PatchDropout(batch.image_keys(), self.config.train.cells)
+        return model.read(batch.inputs, _noise_keys(batch)[0], patch_dropout)
 
-    def row_length(self) -> int:
-        return self._buckets[-1]
+    def loss(self, model: OSIC, encoded: Encoded, batch: MicroBatch, rollout: Any) -> tuple[Float[Array, ""], Metrics]:
+        outputs = self.predict(model, encoded, batch)
+        return self.with_extra_loss(self.reference_loss(outputs, batch), outputs)
 
-    def loss(self, model: OSIC, batch: MicroBatch, key: PartKey) -> tuple[Float[Array, ""], Metrics]:
-        options = self.config.train
+    def predict(self, model: OSIC, encoded: Encoded, batch: MicroBatch) -> Outputs:
+        """Runs the decoder over the references, under teacher forcing."""
         captions = batch.captions
-        (noise_key,) = split(key, 1)
-        encoder_key, sampling_key, decoder_key = split(noise_key, 3)
+        _, sampling_key, decoder_key = _noise_keys(batch)
+        inputs = self._inputs(model.decoder, encoded.context, batch, sampling_key)
+        logits = model.logits(encoded, inputs, captions.positions, decoder_key, unpacked=self.unpacked)
+        return Outputs(encoded.memory, logits, inputs, captions.targets, captions.weights, captions.positions)
 
-        patch_dropout = PatchDropout(image_keys(key, len(batch.images)), options.cells)
-        memory = model.encode(batch.inputs, encoder_key, patch_dropout)
-        image = model.decoder.read(memory)
-        inputs = self._inputs(model.decoder, image, batch, sampling_key)
-        logits = teacher_forced(model.decoder, image, inputs, captions.positions, decoder_key, self._unpacked)
+    def reference_loss(self, outputs: Outputs, batch: MicroBatch) -> Float[Array, ""]:
+        """Equation 6, for a token on average."""
+        losses = cross_entropy(outputs.logits, outputs.targets, self.config.train.label_smoothing)
+        return (outputs.weights * losses).sum() / batch.mean_tokens
 
-        losses = cross_entropy(logits, captions.targets, options.label_smoothing)
-        # Each token counts the same, in whichever micro-batch.
-        mean_tokens = jnp.sum(batch.whole.captions.weights) / len(batch.whole.images)  # type: ignore[union-attr]
-        loss = (captions.weights * losses).sum() / mean_tokens
-        outputs = Outputs(memory, logits, captions.targets, captions.weights, captions.positions)
-        return self.with_extra_loss(loss, outputs)
-
-    def _inputs(self, decoder: DecoderLike, image: Any, batch: MicroBatch, key: Any) -> Int[Array, "B P"]:
-        """The gold inputs, with some of the model's own words once scheduled sampling has begun."""
+    def _inputs(self, decoder: DecoderLike, context: Any, batch: MicroBatch, key: Any) -> Int[Array, "B P"]:
+        """Returns the gold inputs, with some of the model's own words once scheduled sampling has begun."""
         captions = batch.captions
-        if not self.schedule.ever_samples:
+        schedule = self.task.schedule
+        if not schedule.ever_samples:
             return captions.inputs
-        probability = self.schedule.sampling_probability(batch.step)
+        probability = schedule.sampling_probability(batch.step)
 
-        def sampled(image: Any) -> Int[Array, "B P"]:
+        def sampled(context: Any) -> Int[Array, "B P"]:
             # Drawn for the whole batch, so that dividing it changes no draw.
-            uniform = jax.random.uniform(key.key, (len(batch.whole.images), *captions.inputs.shape, 3))[key.part]
-            logits = teacher_forced(decoder, image, captions.inputs, captions.positions, None, self._unpacked)
+            uniform = jax.random.uniform(key.key, (batch.parts, *captions.inputs.shape, 3))[key.part]
+            logits = teacher_forced(decoder, context, captions.inputs, captions.positions, None, self.unpacked)
             return mix_in_own_words(logits, captions, probability, uniform, self.special)
 
-        return jax.lax.cond(probability > 0, sampled, lambda _: captions.inputs, jax.lax.stop_gradient(image))
+        return jax.lax.cond(probability > 0, sampled, lambda _: captions.inputs, jax.lax.stop_gradient(context))

@@ -7,9 +7,11 @@ import jax
 import numpy as np
 import onnx
 
+from osic_jax.devices import compiled
 from osic_jax.errors import OsicError
 from osic_jax.files import building_folder, write_json, write_text
 from osic_jax.inference.search import SearchOptions, make_search
+from osic_jax.model.inputs import ModelInput
 from osic_jax.runs.documents import write_trained_on
 from osic_jax.runs.export import stored_as
 from osic_jax.runs.recipe import Recipe
@@ -34,7 +36,8 @@ def _save(model: onnx.ModelProto, folder: Path) -> None:
 
 
 def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
-    search = make_search(recipe.blueprint().bind, SearchOptions.of(recipe))
+    whole = make_search(recipe.blueprint().bind, SearchOptions.of(recipe))
+    search = compiled(lambda params, pixels: whole.__wrapped__(params, ModelInput(pixels=pixels)))
     size = recipe.backbone.image_size
     try:
         _save(translate(search, weights, "pixels", jax.ShapeDtypeStruct((size, size, 3), np.uint8)), folder)
@@ -58,8 +61,7 @@ def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step:
     write_code(folder, isinstance(recipe.tokenizer, Subwords))
 
     pixels = trial_pictures(size)
-    with jax.default_matmul_precision("highest"):  # A GPU would round its factors.
-        decoded = jax.device_get(search(weights, pixels))
+    decoded = jax.device_get(search(weights, pixels))
     log_probs = decoded.log_probs[:, 0]
     if not np.isfinite(log_probs).all():
         raise OsicError("The model gives no finite scores, so nothing was exported.")

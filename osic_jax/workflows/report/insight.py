@@ -7,20 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, Int
 
 from osic_jax.data.images import load_image
 from osic_jax.data.packing import pack
 from osic_jax.data.records import ImageSource
 from osic_jax.devices import compiled
 from osic_jax.model.dmse import DMSE
+from osic_jax.model.inputs import ModelInput
 from osic_jax.model.osic import OSIC
 from osic_jax.runs.recipe import Recipe
 from osic_jax.workflows.report import pictures
 
 
 def correlations(x: Float[Array, "B ... c"]) -> Float[Array, "B T T"]:
-    """Between an image's tokens, once what they all share is taken away."""
+    """Returns the correlations between an image's tokens, once what they all share is taken away."""
     x = x.reshape(len(x), -1, x.shape[-1])
     x -= x.mean(1, keepdims=True)
     x /= jnp.maximum(jnp.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
@@ -28,24 +29,20 @@ def correlations(x: Float[Array, "B ... c"]) -> Float[Array, "B T T"]:
 
 
 def look_inside(
-    model: OSIC, pixels: UInt8[Array, "B S S 3"], tokens: Int[Array, "B L"], positions: Int[Array, "B L"]
+    model: OSIC, inputs: ModelInput, tokens: Int[Array, "B L"], positions: Int[Array, "B L"]
 ) -> dict[str, Any]:
-    sights = model.sights(pixels)
-    stages = [sights[-1], model.embedding(sights)]
-    memory = stages[-1]
-    for refiner in model.refiners:
-        memory = refiner(memory)
-    if len(model.refiners):
-        stages.append(memory)
+    encoded = model.read(inputs)
+    sights, embedded, refined = encoded.stages
+    stages = [sights[-1].astype(jnp.float32), embedded, *([refined] if len(model.refiners) else [])]
     found: dict[str, Any] = {"correlations": [correlations(x) for x in stages]}
     # A user's decoder shows no attention, and a user's embedding may give tokens that are no grid.
-    side = math.isqrt(memory.shape[1])
-    if hasattr(model.decoder, "attention_maps") and side**2 == memory.shape[1]:
-        maps = model.decoder.attention_maps(model.decoder.read(model.memory_norm(memory)), tokens, positions)
+    side = math.isqrt(refined.shape[1])
+    if hasattr(model.decoder, "attention_maps") and side**2 == refined.shape[1]:
+        maps = model.decoder.attention_maps(encoded.context, tokens, positions)
         found["attention"] = maps.reshape(*tokens.shape, side, side)
     if isinstance(model.embedding, DMSE):
         salience = model.embedding.salience(model.embedding.join(sights))
-        found["salience"] = salience.reshape(len(pixels), len(sights), -1).mean(-1)
+        found["salience"] = salience.reshape(len(tokens), len(sights), -1).mean(-1)
     return found
 
 
@@ -63,7 +60,7 @@ def insights(
     backbone = recipe.backbone
     pixels = np.stack([load_image(image, backbone.image_size, backbone.resize_filter) for image in images])
     inspect = compiled(lambda params, *inputs: look_inside(blueprint.bind(params), *inputs))
-    found = jax.device_get(inspect(dict(params), pixels, packed.inputs, packed.positions))
+    found = jax.device_get(inspect(dict(params), recipe.model_input(pixels), packed.inputs, packed.positions))
     stages = ("Last sight", "After DMSE" if "salience" in found else "Projected", "After DDR")
     return [
         {

@@ -24,6 +24,7 @@ from osic_jax.workflows.report.insight import insights
 from osic_jax.workflows.unseen import unseen_by
 
 _CURVES = {"Loss": "loss", "Learning rate": "learning_rate", "Reward": "reward", "Validation CIDEr": "val_cider"}
+_CURVES |= {"Validation loss": "val_loss", "Validation reward": "val_reward"}
 _MOST_POINTS = 1000
 _PER_GROUP = 4
 _SIDE_BY_SIDE = 12
@@ -61,10 +62,10 @@ def _side_by_side(improvement: Improvement, dataset: Dataset) -> list[dict[str, 
     """Evenly spaced from the largest gain to the largest loss, so that the choice flatters neither model."""
     start, final = improvement.start, improvement.final
     records = {record.id: record for record in dataset.splits.get("val", [])}
-    losses = start.cider_by_image - final.cider_by_image
+    losses = start.by_image["CIDEr"] - final.by_image["CIDEr"]
     order = [i for i in np.argsort(losses, kind="stable") if start.ids[i] in records]
     return [
-        card(records[start.ids[i]], [("", each.captions[i], each.cider_by_image[i]) for each in (start, final)])
+        card(records[start.ids[i]], [("", each.captions[i], each.by_image["CIDEr"][i]) for each in (start, final)])
         for i in evenly_spaced(order, _SIDE_BY_SIDE)
     ]
 
@@ -91,7 +92,7 @@ def _examples(
         scorer = CiderD([list(map(units, record.captions)) for record in records])
         cider = 100 * scorer.score(range(len(records)), list(map(units, captions)))
 
-    order = np.argsort(-cider, kind="stable")
+    order = np.argsort(-cider, kind="stable").tolist()
     count = max(1, min(_PER_GROUP, len(records) // 3))
     middle = (len(order) - count) // 2
     groups = {"Best": order[:count], "Typical": order[middle : middle + count], "Worst": order[-count:]}

@@ -16,7 +16,7 @@ from osic_jax.config.sections import DDROptions
 from osic_jax.data.sources.readers.textfile import read_text
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
-from osic_jax.runs.documents import as_text, read_document, unless_edited, write_document
+from osic_jax.runs.documents import as_text, parsing, read_document, write_document
 
 _EXAMPLE = '{"baseline": {}, "deep": {"model.ddr.layers": 3}}'
 
@@ -40,7 +40,7 @@ class Plan:
     @classmethod
     def read(cls, workdir: Path) -> "Plan":
         stored = read_document(workdir / "sweep.json")
-        with unless_edited(workdir / "sweep.json"):
+        with parsing(workdir / "sweep.json"):
             rows = [
                 Row(
                     as_text(row["name"]),
@@ -119,7 +119,7 @@ def load_sweep(name: str) -> dict[str, tuple[Values, float | None]]:
 def _identity(config: Config) -> tuple[Config, frozenset[str]]:
     """Returns what tells two runs apart. A refiner without layers has no mode, and SCST's given keys count."""
     ddr = config.model.ddr if config.model.ddr.layers else DDROptions(layers=0)
-    explicit = config.explicit if config.train.stage.continues else frozenset()
+    explicit = config.explicit if config.train.continues else frozenset()
     return replace(config, model=replace(config.model, ddr=ddr)), explicit
 
 

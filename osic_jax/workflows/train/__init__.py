@@ -58,9 +58,9 @@ def train(
     is_first = jax.process_index() == 0
     with run.lock() if is_first else contextlib.nullcontext(), explaining_out_of_memory(_MEMORY_ADVICE):
         try:
-            loop = Loop(prepare(asked, run, trust_code or asked.code()), run)
+            loop = Loop(*prepare(asked, run, trust_code or asked.code()), run)
             is_stale = loop.run() or not (run.path / "report.html").exists()
-            best_captions = loop.best_captions
+            best_captions = loop.val_captions.get(run.checkpoints.best() or 0)
             del loop  # The report loads the model again, and needs the room.
             if is_stale and asked.train.report and is_first:
                 _report(run, best_captions)

@@ -13,7 +13,7 @@ from osic_jax.runs.trained import open_model
 
 
 def takes_added_pictures(config: Config) -> bool:
-    return bool(config.train.init_from) and not config.train.stage.continues
+    return bool(config.train.init_from) and not config.train.continues
 
 
 def has_added_pictures(config: Config, dataset: Dataset, stored: Recipe, run: RunFolder, trust: Trust) -> bool:

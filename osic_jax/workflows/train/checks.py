@@ -2,7 +2,7 @@
 
 from osic_jax.config import Config
 from osic_jax.console import say, warn
-from osic_jax.devices import Layout, choose_precision, describe_devices
+from osic_jax.devices import DeviceMesh, choose_precision, describe_devices
 from osic_jax.errors import OsicError
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.trained import TrainedModel
@@ -12,11 +12,11 @@ _FEW_STEPS = 200
 _MOST_RISE = 1.1  # Of the learning rate, at a resume.
 
 
-def checked_layout(config: Config) -> Layout:
+def checked_mesh(config: Config) -> DeviceMesh:
     train = config.train
-    layout = Layout(train.shard_parameters)
-    say(f"Training on {describe_devices()}, in {choose_precision(train.precision, layout.device)}.")
-    if train.expects_gpu and layout.device.platform == "cpu":
+    mesh = DeviceMesh(train.shard_parameters)
+    say(f"Training on {describe_devices()}, in {choose_precision(train.precision, mesh.device)}.")
+    if train.expects_gpu and mesh.device.platform == "cpu":
         warn(
             "This recipe is meant for a GPU, and JAX found only a CPU, where it may take months. "
             "`pip install -r requirements.txt` installs the CUDA build; --config cpu_xe suits a CPU."
@@ -25,12 +25,12 @@ def checked_layout(config: Config) -> Layout:
         raise OsicError(
             f"train.batch_size ({train.batch_size}) must be a multiple of train.micro_batches ({train.micro_batches})."
         )
-    if train.batch_size % layout.devices:
+    if train.batch_size % mesh.devices:
         raise OsicError(
-            f"train.batch_size ({train.batch_size}) must be a multiple of the number of devices ({layout.devices}). "
+            f"train.batch_size ({train.batch_size}) must be a multiple of the number of devices ({mesh.devices}). "
             "CUDA_VISIBLE_DEVICES limits the devices."
         )
-    return layout
+    return mesh
 
 
 def checked_schedule(config: Config, images: int) -> Schedule:

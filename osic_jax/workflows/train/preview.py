@@ -38,7 +38,7 @@ def preview(
 ) -> tuple[Report, PlannedRun | None]:
     """If training would be refused there is no run, and the report's `error` says why."""
     config = resolve(load_config(name), overrides).with_absolute_paths()
-    if not config.data.path and not config.train.stage.continues:  # SCST takes its starting model's data.
+    if not config.data.path and not config.train.continues:  # SCST takes its starting model's data.
         raise OsicError(f"{name} names no data. Add its PATH.")
     run = RunFolder(workdir or default_workdir(name))
     options = config.data
@@ -46,13 +46,13 @@ def preview(
     dataset = with_extra_train(open_dataset(options, thorough=True), options) if options.path else None
     say("Planning the run. Nothing is trained or written.")
     try:
-        setup, found = plan(config, run, trust_code or config.code())
+        setup, checkpoint, found = plan(config, run, trust_code or config.code())
     except OsicError as error:
         if dataset is None:
             raise
         return _survey(dataset, options, str(error)), None
     options = setup.recipe.config.data
-    return _survey(with_extra_train(found, options), options, None), _describe(setup, run)
+    return _survey(with_extra_train(found, options), options, None), _describe(setup, checkpoint.step, run)
 
 
 def _survey(dataset: Dataset, options: DataOptions, refusal: str | None) -> Report:
@@ -61,13 +61,13 @@ def _survey(dataset: Dataset, options: DataOptions, refusal: str | None) -> Repo
     return dataclasses.replace(report, trainable=refusal is None, obstacles=[], error=refusal)
 
 
-def _describe(setup: Setup, run: RunFolder) -> PlannedRun:
+def _describe(setup: Setup, step: int, run: RunFolder) -> PlannedRun:
     recipe = setup.recipe
     train = recipe.config.train
     return PlannedRun(
         workdir=str(run),
         starts_from=None if setup.is_resumed else starting_model(recipe.config, run) or None,
-        resumes_at=setup.checkpoint.step if setup.is_resumed else None,
+        resumes_at=step if setup.is_resumed else None,
         train_images=recipe.data["train"]["images"],
         val_images=recipe.data["val"]["images"],
         tokens=len(recipe.tokenizer),

@@ -5,9 +5,8 @@ Whatever can be refused is refused here, the quickest checks first.
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from osic_jax.backbones import locate_pretrained, starting_backbone
 from osic_jax.config import Config, bundled_names
 from osic_jax.config.inheritance import changes, inherit
 from osic_jax.console import say
@@ -17,8 +16,10 @@ from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import with_extra_train
 from osic_jax.data.sources.splits import History, StoredSplit
 from osic_jax.errors import OsicError
-from osic_jax.language_models import open_language_model
-from osic_jax.model.paths import BACKBONE, LORA
+from osic_jax.model.parameters import BACKBONE, Role
+from osic_jax.pretrained.backbones import starting_backbone
+from osic_jax.pretrained.language_models import open_language_model
+from osic_jax.pretrained.locate import locate_pretrained
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.documents import Trust, require_trust
 from osic_jax.runs.folder import RunFolder
@@ -28,19 +29,32 @@ from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.tokens import Tokenizer
 from osic_jax.text.words import Vocabulary
 from osic_jax.training.loop import Setup
-from osic_jax.training.memory import check_size
+from osic_jax.training.memory import check_fits_memory
 from osic_jax.training.new_words import StartingModel, carry_over, same_tokens
+from osic_jax.training.objectives import frozen_model_names
 from osic_jax.training.schedule import Schedule
 from osic_jax.workflows.train.added_pictures import clear_for_new_round, has_added_pictures, starting_model
-from osic_jax.workflows.train.checks import checked_layout, checked_schedule, refuse_rise_of_rate, warn_if_unfinished
-from osic_jax.workflows.train.data import check_held_out, check_same_data, inherited_record, open_training_data
+from osic_jax.workflows.train.checks import checked_mesh, checked_schedule, refuse_rise_of_rate, warn_if_unfinished
+from osic_jax.workflows.train.data import (
+    check_held_out,
+    check_same_data,
+    inherited_record,
+    open_training_data,
+    resumed_data,
+)
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refuse_other_tokenizer, with_sentences_like
 
 _USED_SPLITS = ("train", "val")
 
 
-def plan(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
-    """Writes nothing. It also gives the data as it was found, whose split is to be stored."""
+class Plan(NamedTuple):
+    setup: Setup
+    checkpoint: Checkpoint
+    found: Dataset  # The data as it was found, whose split is to be stored.
+
+
+def plan(config: Config, run: RunFolder, trust: Trust) -> Plan:
+    """Writes nothing."""
     config = config.with_absolute_paths()
     run.check_may_write()
     # A run without a checkpoint has nothing to lose, so it may start again with another config.
@@ -51,48 +65,49 @@ def plan(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
     return _new_run(config, run, trust)
 
 
-def prepare(config: Config, run: RunFolder, trust: Trust) -> Setup:
+def prepare(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Checkpoint]:
     """Readies the run's folder for its first or next checkpoint."""
-    setup, found = plan(config, run, trust)
-    recipe, params = setup.recipe, setup.checkpoint.params
+    setup, checkpoint, found = plan(config, run, trust)
+    recipe, params = setup.recipe, checkpoint.params
     if not setup.is_resumed:
         saves = max(1, setup.schedule.last_step // setup.schedule.steps_per_epoch)
         run.checkpoints.require_room_for_run(params, recipe.trainable(recipe.blueprint()), saves)
-    setup.layout.on_any_host(False)  # Every host has read the folder before one changes it.
-    if setup.layout.host == 0:
+    setup.mesh.on_any_host(False)  # Every host has read the folder before one changes it.
+    if setup.mesh.host == 0:
         if not setup.is_resumed:
             clear_for_new_round(run)
         run.write(recipe, StoredSplit.of(found) if found.split_is_ours else None)
         if setup.is_resumed:
-            run.checkpoints.set_aside(after=setup.checkpoint.step)
+            run.checkpoints.set_aside(after=checkpoint.step)
         else:
             run.write_start(setup.starting_model.recipe if setup.starting_model else None)
     say(
         f"{recipe.data['train']['images']:,} training and {recipe.data['val']['images']:,} validation images, "
         f"{len(recipe.tokenizer):,} tokens, {sum(p.size for p in params.values()) / 1e6:.1f}M parameters."
     )
-    return setup
+    return setup, checkpoint
 
 
-def _new_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
+def _new_run(config: Config, run: RunFolder, trust: Trust) -> Plan:
     config.check()
     _load_components(config, trust, run.path)
+    others = _open_frozen_models(config, trust)
     decoder = config.model.decoder
     language_model = None
     blank: Tokenizer
     if decoder.is_pretrained:
         refuse_other_tokenizer(config)
-        language_model, blank, _ = open_language_model(decoder.name, "llama")
+        language_model, blank, _ = open_language_model(decoder.name)
     else:
         blank = blank_tokenizer(config.data.tokenizer)
-    layout = checked_layout(config)
+    mesh = checked_mesh(config)
     found = open_training_data(config.data, History())
     joined = with_extra_train(found, config.data, download=True)
 
     backbone, pretrained = starting_backbone(config.model.backbone)
     # Before the images are checked, which takes long. The vocabulary is not known yet, and is small beside the rest.
     draft = Recipe(config, backbone, blank if language_model else Vocabulary(), language_model=language_model)
-    check_size(draft.try_out(), draft.trainable(draft.blueprint()), layout.memory() * layout.devices)
+    check_fits_memory(draft.try_out(), draft.trainable(draft.blueprint()), mesh.memory() * mesh.devices)
 
     dataset = usable(joined, config.data, _USED_SPLITS)
     data = describe_data(dataset)
@@ -106,25 +121,26 @@ def _new_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Datas
     first = Checkpoint(0, params, {}, {})
     if config.code("model.decoder"):
         recipe.blueprint().bind(first.params).check_causal()
-    return Setup(recipe, dataset, schedule, layout, first, is_resumed=False), found
+    return Plan(Setup(recipe, dataset, schedule, mesh, is_resumed=False, frozen_models=others), first, found)
 
 
-def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
+def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> Plan:
     source = _open_source(starting_model(config, run), trust)
     config = inherit(config, source.trained_with)
     config.check()
     _load_components(config, trust, source.folder)
-    learns_tokens = not config.train.stage.continues
+    others = _open_frozen_models(config, trust)
+    learns_tokens = not config.train.continues
     blank = None
     if source.recipe.language_model:
         refuse_other_tokenizer(config)
     elif learns_tokens and "data.tokenizer" in config.explicit:
         blank = blank_tokenizer(config.data.tokenizer)
-    layout = checked_layout(config)
+    mesh = checked_mesh(config)
 
     # Inheriting the split keeps the source's validation images out of training.
     inherited = inherited_record(source, config.data)
-    history = History(source.history().stored, inherited=True, trained_on=inherited.digests)
+    history = History(source.history().stored, inherited=True, trained_on=inherited.pictures)
     found = open_training_data(config.data, history)
     dataset = usable(with_extra_train(found, config.data, download=True), config.data, _USED_SPLITS)
     check_held_out(source, inherited, dataset, config.data)
@@ -134,22 +150,25 @@ def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup
     tokenizer = source.recipe.tokenizer
     if learns_tokens:
         captions = captions_of(dataset.splits["train"])
-        tokenizer = learn_tokenizer(config.data, captions, blank, tokenizer)
+        if not others:  # A frozen model would not know new tokens.
+            tokenizer = learn_tokenizer(config.data, captions, blank, tokenizer)
         config = with_sentences_like(captions, config)
     record = inherited | TrainedOn.of(dataset.splits["train"])
     recipe = dataclasses.replace(source.recipe, config=config, tokenizer=tokenizer, data=data, trained_on=record)
     params: dict[str, Any] = source.params
     if config.model.decoder.lora_rank != source.trained_with.model.decoder.lora_rank:
-        params = params | LORA.select(recipe.first_weights(BACKBONE.select(params)))
-    setup = Setup(recipe, dataset, schedule, layout, Checkpoint(0, params, {}, {}), is_resumed=False)
+        fresh = recipe.first_weights(BACKBONE.select(params))
+        params = params | {path: fresh[path] for path in recipe.blueprint().paths(Role.ADAPTER)}
+    setup = Setup(recipe, dataset, schedule, mesh, is_resumed=False, frozen_models=others)
+    planned = Plan(setup, Checkpoint(0, params, {}, {}), found)
     if not source.recipe.tokenizer.extends(tokenizer):
-        return _with_new_tokens(setup, source.recipe), found
+        return _with_new_tokens(planned, source.recipe)
     if learns_tokens:
         say("Kept all of the starting model's weights, and its tokens.")
-    return setup, found
+    return planned
 
 
-def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, Dataset]:
+def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> Plan:
     asked = config
     stored_config = run.config()
     if config.train.init_from:
@@ -162,10 +181,10 @@ def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, D
         )
     _load_components(config, trust, run.path)
     stored = run.recipe(trust)
-    layout = checked_layout(config)
+    mesh = checked_mesh(config)
 
     found = open_training_data(config.data, run.history())
-    dataset = usable(with_extra_train(found, config.data, download=True), config.data, _USED_SPLITS, stored.data)
+    dataset = resumed_data(found, config.data, stored)
     if has_added_pictures(config, dataset, stored, run, trust):
         # The first starting model may be gone, and a relative path to it would then pass for a hub id.
         return _run_from_model(asked.updated({"train.init_from": stored_config.train.init_from}), run, trust)
@@ -175,9 +194,15 @@ def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> tuple[Setup, D
 
     checkpoint = run.checkpoints.resume()
     refuse_rise_of_rate(Schedule.of(stored_config, data["train"]["images"]), schedule, checkpoint.step, run)
-    setup = Setup(dataclasses.replace(stored, config=config), dataset, schedule, layout, checkpoint, is_resumed=True)
+    recipe = dataclasses.replace(stored, config=config)
+    setup = Setup(recipe, dataset, schedule, mesh, is_resumed=True, frozen_models=_open_frozen_models(config, trust))
     start = run.start(trust) if checkpoint.step == 0 else None
-    return _with_new_tokens(setup, start) if start else setup, found
+    planned = Plan(setup, checkpoint, found)
+    return _with_new_tokens(planned, start) if start else planned
+
+
+def _open_frozen_models(config: Config, trust: Trust) -> dict[str, TrainedModel]:
+    return {option: open_model(name, trust=trust) for option, name in frozen_model_names(config.train).items()}
 
 
 def _open_source(name: str, trust: Trust) -> TrainedModel:
@@ -199,17 +224,14 @@ def _load_components(config: Config, trust: Trust, named_in: Path) -> None:
         component.load()
 
 
-def _with_new_tokens(setup: Setup, start: Recipe) -> Setup:
-    """The setup's weights are still those of the starting model, which has the tokens of `start`."""
-    recipe = setup.recipe
-    params: dict[str, Any] = setup.checkpoint.params
+def _with_new_tokens(planned: Plan, start: Recipe) -> Plan:
+    """The plan's weights are still those of the starting model, which has the tokens of `start`."""
+    setup, checkpoint, found = planned
+    recipe, params = setup.recipe, checkpoint.params
     kept = same_tokens(start.tokenizer, recipe.tokenizer)
     say(
         f"Kept the starting model's weights, with those of {len(set(kept.values())):,} of its "
         f"{len(start.tokenizer):,} tokens. {len(recipe.tokenizer) - len(kept):,} tokens are new."
     )
-    return dataclasses.replace(
-        setup,
-        checkpoint=setup.checkpoint._replace(params=carry_over(params, kept, recipe)),
-        starting_model=StartingModel.of(recipe.speaking_as(start), params),
-    )
+    setup = dataclasses.replace(setup, starting_model=StartingModel.of(recipe.with_text_of(start), params))
+    return Plan(setup, checkpoint._replace(params=carry_over(params, kept, recipe)), found)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from osic_jax.backbones.hub import HubError, fetch, is_hub_id
 from osic_jax.config import Config, DataOptions
 from osic_jax.console import say, warn
 from osic_jax.errors import OsicError
+from osic_jax.pretrained.hub import HubError, fetch, is_hub_id
 from osic_jax.text.sentences import as_sentence, reattach
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import Tokenizer

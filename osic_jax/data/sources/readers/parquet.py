@@ -16,7 +16,7 @@ from typing import Any
 
 from osic_jax.config import DataOptions
 from osic_jax.console import progress
-from osic_jax.data.records import ImageFile, check_size
+from osic_jax.data.records import ImageFile, check_file_size
 from osic_jax.data.sources.folders import starts_as_image
 from osic_jax.data.sources.listing import Encoding, Item
 from osic_jax.data.sources.names import meaning, names_an_image, plain
@@ -46,7 +46,7 @@ class ParquetImage:
     digest: str
 
     def read(self) -> bytes:
-        check_size(self.length)
+        check_file_size(self.length)
         with open(self.copy, "rb") as file:
             file.seek(self.offset)
             data = file.read(self.length)

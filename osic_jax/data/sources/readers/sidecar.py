@@ -17,7 +17,7 @@ from osic_jax.data.sources.readers.textfile import PEEK_BYTES, decode, encoding_
 from osic_jax.errors import OsicError
 
 SUFFIXES = (".txt", ".caption")
-_BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # White space and byte-order marks, in UTF-8 or UTF-16.
+BLANK = b" \t\r\n\0\xef\xbb\xbf\xff\xfe"  # White space and byte-order marks, in UTF-8 or UTF-16.
 _FENCE = re.compile(r"^```\w*$", re.MULTILINE)  # Models put one around the JSON that they write.
 _PICTURE = "the picture"  # A column's name that no file has.
 
@@ -37,7 +37,7 @@ def pairs(names: Sequence[str], suffix: str) -> dict[str, str]:
 def caption_files(folder: Path, names: Sequence[str], suffixes: Sequence[str] = SUFFIXES) -> dict[str, Path]:
     """Returns the sidecar of each image among `names` that has a caption. A blank file is no caption."""
     found = ((image, folder / text) for suffix in reversed(suffixes) for image, text in pairs(names, suffix).items())
-    return {image: file for image, file in found if read_bytes(file, count=PEEK_BYTES).strip(_BLANK)}
+    return {image: file for image, file in found if read_bytes(file, count=PEEK_BYTES).strip(BLANK)}
 
 
 def read(path: Path, options: DataOptions) -> Iterator[Item]:
@@ -50,8 +50,8 @@ def read(path: Path, options: DataOptions) -> Iterator[Item]:
     for folder, names in walk(path):
         images += [folder / name for name in names if has_image_suffix(name)]
         for suffix in suffixes:
-            for image, file in caption_files(folder, names, [suffix]).items():
-                kinds.setdefault(suffix, {})[folder / image] = file
+            for name, file in caption_files(folder, names, [suffix]).items():
+                kinds.setdefault(suffix, {})[folder / name] = file
             if paired := set(pairs(names, suffix).values()):
                 orphans = (folder / name for name in names if name.endswith(suffix) and name not in paired)
                 yield from (DataFault(str(file), "no image beside it, so it is left out") for file in orphans)

@@ -15,7 +15,7 @@ from typing import Any
 from osic_jax.config import DataOptions
 from osic_jax.console import progress, say
 from osic_jax.data.records import Example, ImageFile
-from osic_jax.data.sources.index_cache import remembered
+from osic_jax.data.sources.index_cache import cached_index
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 from osic_jax.locks import locked
@@ -78,7 +78,7 @@ def read(path: Path, options: DataOptions) -> Iterator[Example]:
         with progress("Reading captions", len(shards)) as advance:
             for split, shard, count in shards:
                 # Captions lie between the images, so finding them takes a pass over the shard.
-                rows = remembered(shard, f"tfds 1 {count}", functools.partial(_index, shard, count))
+                rows = cached_index(shard, f"tfds 1 {count}", functools.partial(_index, shard, count))
                 for position, name, image_id, captions in rows:
                     image = TfdsImage(f"{PREFIX}{_NAME}/{name}", shard, position)
                     yield Example(image, captions, split, image_id, where=f"{shard}, record {position}", name=name)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from osic_jax.config import DataOptions
-from osic_jax.data.records import ImageFile, check_size
+from osic_jax.data.records import ImageFile, check_file_size
 from osic_jax.data.sources.folders import has_image_suffix
-from osic_jax.data.sources.index_cache import remembered
+from osic_jax.data.sources.index_cache import cached_index
 from osic_jax.data.sources.listing import Counted, Encoding, Item
 from osic_jax.data.sources.names import quoted
 from osic_jax.data.sources.readers.columns import Embedded
@@ -42,7 +42,7 @@ class TarImage:
     length: int
 
     def read(self) -> bytes:
-        check_size(self.length)
+        check_file_size(self.length)
         with open(self.shard, "rb") as file:
             file.seek(self.offset)
             return file.read(self.length)
@@ -146,7 +146,7 @@ def _sidecars(pairs: Sequence[tuple[Member, Member]], path: Path) -> Iterator[tu
 
 
 def members(path: Path) -> list[Member]:
-    return [Member(*member) for member in remembered(str(path), "tar 2", lambda: _scan(path))]
+    return [Member(*member) for member in cached_index(str(path), "tar 2", lambda: _scan(path))]
 
 
 def _scan(path: Path) -> list[Member]:

@@ -1,1 +1,0 @@
-"""The image tower of Idefics3 and SmolVLM."""

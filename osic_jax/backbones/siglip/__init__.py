@@ -1,1 +1,0 @@
-"""SigLIP's image tower."""

@@ -1,1 +1,0 @@
-"""The Llama family, which SmolLM2 and SmolVLM's text model belong to."""
