@@ -83,7 +83,8 @@ def standing(validation: Validation, start: Validation | None) -> list[int]:
     missing = set(validation.missing_form)
     if start is None:
         return [0, -len(missing)]
-    outcome = outcome_of(start, validation)
+    # Scoring nothing at all is clearly worse, however few the pictures are.
+    outcome = "Worse" if start.cider and not validation.cider else outcome_of(start, validation)
     start_has_more = set(start.missing_form) < missing and outcome != "Better"
     start_stays = start_has_more or (set(start.missing_form) <= missing and outcome == "Worse")
     return [-1 if start_stays else 1, -len(missing)]

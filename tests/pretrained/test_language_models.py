@@ -100,9 +100,9 @@ def test_each_picture_has_its_own_prompt_and_what_is_masked_is_not_read(vlm, pic
     assert long.count(PICTURE) == 1
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "smolvlm"])
-def test_frozen_weights_keep_their_stored_type(vlm, tiny, picture, model_type, tmp_path):
-    settings = json.loads((vlm / "config.json").read_text()) | {"model_type": model_type}
+def test_frozen_weights_keep_their_stored_type(vlm, tiny, picture, tmp_path):
+    """The model is of SmolVLM2's type."""
+    settings = json.loads((vlm / "config.json").read_text()) | {"model_type": "smolvlm"}
     tensors = safetensors.numpy.load_file(vlm / "model.safetensors")
     for name, dtype in {"narrow": ml_dtypes.bfloat16, "wide": np.float32}.items():
         folder = shutil.copytree(vlm, tmp_path / name)

@@ -50,7 +50,7 @@ def test_a_model_has_nothing_to_learn_from_itself(taught, xe_run, cached, tmp_pa
         ({"train.objective_options.teacher": None}, r"needs --config\.train\.objective_options\.teacher=MODEL"),
         ({"train.objective_options.heat": 1}, "The objective examples.distillation:Distillation.*heat"),
         ({"train.objective_options.weight": "much"}, r"distillation\.py, line \d+: TypeError"),
-        ({"train.objective": "examples.reward:make"}, "must be a subclass of osic_jax.Objective"),
+        ({"train.objective": "examples.reward:without_repeats"}, "must be a subclass of osic_jax.Objective"),
         ({"train.objective": "xe"}, "takes no options"),
     ],
 )

@@ -62,13 +62,23 @@ def validation(cider, missing=(), drafted=()):
     [
         (validation(100), validation(50), True),
         (validation(100), validation(100), False),
+        (validation(700, drafted=range(18)), validation(-9.5), True),
         (validation(100, ["capitals"]), validation(50), False),
         (validation(100, ["the length"]), validation(50, ["the length"]), True),
         (validation(700, drafted=range(18)), validation(50), False),
         (validation(100), validation(100, ["capitals"]), True),
         (validation(50), validation(100, ["capitals"]), False),
     ],
-    ids=["worse", "equal", "learnt the form", "neither has it", "drafts", "lost the form", "better without it"],
+    ids=[
+        "worse",
+        "equal",
+        "collapsed",
+        "learnt the form",
+        "neither has it",
+        "drafts",
+        "lost the form",
+        "better without it",
+    ],
 )
 def test_the_start_stays_only_on_fair_evidence(start, trained, start_stays):
     assert (standing(trained, start) < standing(start, None)) == start_stays
