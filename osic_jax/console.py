@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from osic_jax.escapes import printable
 
@@ -27,6 +28,11 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     _console().print(printable(f"warning: {message}", keep="\n"), style="yellow")
+
+
+def working(title: str) -> contextlib.AbstractContextManager[object]:
+    """Shows a spinner on a terminal, for work that has nothing to count."""
+    return _console().status(Text(title)) if _console().is_terminal else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

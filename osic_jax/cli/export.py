@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from osic_jax.console import working
     from osic_jax.runs.average import average
     from osic_jax.runs.export import write_export
     from osic_jax.runs.origins import with_recovered_record
@@ -41,10 +42,11 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.average and len(names) < 2:
         raise OsicError("--average needs --model two or more times.")
-    models = [with_recovered_record(model) for model in opened(args, {})]
-    model = average(models) if args.average else models[0]
-    dtype = "float16" if args.float16 else "float32"
-    card = model_card(model, out, args.format, dtype)
-    write(out, model.recipe, model.params, model.step, dtype, str(card))
+    with working("Exporting"):
+        models = [with_recovered_record(model) for model in opened(args, {})]
+        model = average(models) if args.average else models[0]
+        dtype = "float16" if args.float16 else "float32"
+        card = model_card(model, out, args.format, dtype)
+        write(out, model.recipe, model.params, model.step, dtype, str(card))
     print(out)
     return 0

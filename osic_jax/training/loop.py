@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from osic_jax.console import progress, say, warn
+from osic_jax.console import progress, say, warn, working
 from osic_jax.data.pipeline import Inputs
 from osic_jax.data.records import Dataset
 from osic_jax.devices import DeviceMesh
@@ -79,7 +79,8 @@ class Loop:
         with self.log or contextlib.nullcontext():
             try:
                 while not self.finished:
-                    self.load_trainer()
+                    with working("Preparing the training step"):
+                        self.load_trainer()
                     is_waiting = self.step < self.schedule.unfreeze_step
                     self.train_until(min(self.schedule.unfreeze_step, last_step) if is_waiting else last_step)
                     if not self.finished:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from osic_jax.console import say
+from osic_jax.console import say, working
 from osic_jax.data.fingerprint import describe_split
 from osic_jax.data.pipeline import Inputs
 from osic_jax.data.records import Dataset, ImageSource, Record, captions_of
@@ -103,9 +103,10 @@ def evaluate(
     nothing.
     """
     metrics = metrics if isinstance(metrics, ExtraMetrics) else ExtraMetrics(metrics)
-    model, *others = open_models(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
-    config = model.recipe.config
-    dataset = open_dataset(config.data, model.history())
+    with working("Reading the model and the data"):
+        model, *others = open_models(workdir, checkpoint, overrides, trust=trust_code, for_data=True)
+        config = model.recipe.config
+        dataset = open_dataset(config.data, model.history())
     split = split or default_split([model, *others], dataset, config.data, overrides or {})
     choices = [*(name for name in dataset.splits if name != "train"), "all"]
     if split not in choices:

@@ -11,7 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from osic_jax.config import load_config, resolve
-from osic_jax.console import say
+from osic_jax.console import say, working
 from osic_jax.devices import explaining_out_of_memory, join_cluster
 from osic_jax.errors import OsicError
 from osic_jax.files import refuse_url
@@ -58,7 +58,8 @@ def train(
     is_first = jax.process_index() == 0
     with run.lock() if is_first else contextlib.nullcontext(), explaining_out_of_memory(_MEMORY_ADVICE):
         try:
-            loop = Loop(*prepare(asked, run, trust_code or asked.code()), run)
+            with working("Preparing the run"):
+                loop = Loop(*prepare(asked, run, trust_code or asked.code()), run)
             is_stale = loop.run() or not (run.path / "report.html").exists()
             best_captions = loop.val_captions.get(run.checkpoints.best() or 0)
             del loop  # The report loads the model again, and needs the room.
@@ -80,4 +81,5 @@ def _report(run: RunFolder, val_captions: list[str] | None) -> None:
     else:
         from osic_jax.workflows.report import write_report  # Here, so that the first step doesn't wait for matplotlib.
 
-        say(f"Wrote {write_report(run.path, val_captions=val_captions, trust=True)}")
+        with working("Writing the report"):
+            say(f"Wrote {write_report(run.path, val_captions=val_captions, trust=True)}")
