@@ -11,7 +11,7 @@ from osic_jax import load_config
 def get_config() -> ConfigDict:
     config = load_config("cpu_swin_scst")
     config.train.init_from = "runs/osic_swin_xe"
-    config.train.epochs = 12
+    config.train.epochs = 10
     config.train.cells = 20
     config.train.average = 0.995
     return config
