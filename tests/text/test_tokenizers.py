@@ -10,7 +10,7 @@ from osic_jax import OsicError
 from osic_jax.config import DataOptions
 from osic_jax.config.sections import SCSTOptions
 from osic_jax.data.text import tokenize
-from osic_jax.devices import Layout
+from osic_jax.devices import DeviceMesh
 from osic_jax.metrics.units import split_into_units
 from osic_jax.text.captions import as_caption, tokenizer_from_json
 from osic_jax.text.scripts import by_character, is_unspaced, scoring_tokenizer
@@ -90,7 +90,7 @@ def test_turkish_references_match_what_a_model_writes(without_java):
 def test_whole_words_earn_the_reward_of_their_text():
     references = [["Aujourd'hui c'est un chien qu'il voit"], ["İki köpek koşuyor bugün"], ["Un chat dort ici"]]
     vocabulary = Vocabulary().grown([texts[0] for texts in references], 1)
-    reward = HostReward(SCSTOptions(), references, vocabulary, Layout()).on_host
+    reward = HostReward(SCSTOptions(), references, vocabulary, DeviceMesh()).on_host
     for image, (text,) in enumerate(references):  # A copy of the only reference has CIDEr-D's highest value.
         assert reward(np.array([image]), np.array([[vocabulary.targets(text, 20)]]))[0, 0, 0] == pytest.approx(10)
 
