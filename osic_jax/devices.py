@@ -71,7 +71,7 @@ def describe_devices() -> str:
 
 
 def _generation(device: Any) -> int | None:
-    """An NVIDIA card's major compute capability."""
+    """Returns an NVIDIA card's major compute capability."""
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return int(major) if major.isdigit() else None
 
@@ -97,7 +97,7 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
 
 
 def host_memory(root: Path = Path("/")) -> int:
-    """The machine's bytes, or fewer if a container or SLURM allows fewer."""
+    """Returns the machine's bytes, or fewer if a container or SLURM allows fewer."""
     limits = [psutil.virtual_memory().total, *_cgroup_limits(root)]
     # A cluster may enforce these by polling, with no cgroup. 0 asks for the whole node.
     with contextlib.suppress(KeyError, ValueError):
@@ -108,7 +108,7 @@ def host_memory(root: Path = Path("/")) -> int:
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Those of our group and of each above it, in either version of cgroups."""
+    """Yields the memory limits of our group and of each above it, in either version of cgroups."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.is_file() else ():
         _, controllers, group = line.split(":", 2)
@@ -138,7 +138,7 @@ class DeviceMesh:
         return NamedSharding(self._jax_mesh, PartitionSpec(*[None] * axis, "data"))
 
     def for_state(self, tree: Any) -> Any:
-        """The sharding of each weight or optimiser array in `tree`."""
+        """Returns the sharding of each weight or optimiser array in `tree`."""
 
         def sharding(array: Any) -> NamedSharding:
             axes = [axis for axis, size in enumerate(array.shape) if size % self.devices == 0]
@@ -148,7 +148,7 @@ class DeviceMesh:
         return jax.tree.map(sharding, tree)
 
     def put_state(self, tree: Any) -> Any:
-        """From arrays that every host has in full."""
+        """Moves arrays that every host has in full to the devices."""
 
         def put(array: Any, sharding: NamedSharding) -> jax.Array:
             if getattr(array, "sharding", None) == sharding:
@@ -160,7 +160,7 @@ class DeviceMesh:
         return jax.tree.map(put, tree, self.for_state(tree))
 
     def put_share(self, tree: Any, axis: int = 0) -> Any:
-        """From each host's own rows along `axis`."""
+        """Joins each host's own rows along `axis` into arrays on the devices."""
         if self.hosts == 1:
             return jax.device_put(tree, self.along(axis))
         return jax.tree.map(lambda array: jax.make_array_from_process_local_data(self.along(axis), array), tree)
@@ -171,7 +171,7 @@ class DeviceMesh:
         return jax.shard_map(function, mesh=self._jax_mesh, in_specs=rows, out_specs=rows, check_vma=False)
 
     def memory(self) -> float:
-        """The bytes that a job may use on the smallest device. Every host must call this at the same point."""
+        """Returns the bytes that a job may use on the smallest device. Every host must call this together."""
         host = _SHARE_OF_HOST_MEMORY * host_memory()
         local = jax.local_devices()
         least = min((device.memory_stats() or {}).get("bytes_limit", host / len(local)) for device in local)

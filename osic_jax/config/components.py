@@ -49,7 +49,7 @@ class Component:
         return f"The {self.kind} {self.name}"
 
     def load(self) -> Any:
-        """The object. Whoever calls this must have the user's consent."""
+        """Imports the object. Whoever calls this must have the user's consent."""
         here = os.getcwd()
         sys.path.insert(0, here)
         importlib.invalidate_caches()

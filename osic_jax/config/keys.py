@@ -50,5 +50,5 @@ class ConfigKey(NamedTuple):
 
 
 def key(default: Any, meaning: str, valid: Range | None = None, role: Role = Role.RECIPE) -> Any:
-    """A field of a section."""
+    """Declares a field of a section."""
     return dataclasses.field(default=default, metadata={"key": ConfigKey(default, meaning, valid, role)})

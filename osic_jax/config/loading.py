@@ -72,7 +72,7 @@ def _recording(tree: Mapping[str, Any]) -> ConfigDict:
 
 
 def _assigned(config: ConfigDict, prefix: str = "") -> set[str]:
-    """The keys that were assigned after `load_config`. In a plain ConfigDict, that is all of them."""
+    """Returns the keys that were assigned after `load_config`. In a plain ConfigDict, that is all of them."""
     found = set()
     for name, value in config.items():
         if isinstance(value, ConfigDict):
@@ -93,7 +93,7 @@ def resolve(config: ConfigDict, overrides: Mapping[str, Any]) -> Config:
 
 
 def load_config(name: str | os.PathLike[str] | None = None) -> ConfigDict:
-    """The config in a file, the bundled one of that name, or with no name the defaults."""
+    """Returns the config in a file, the bundled one of that name, or with no name the defaults."""
     if name is None:
         config = _recording(nest(defaults() | {section: {} for section in OPTIONS})).lock()
         for section in OPTIONS:

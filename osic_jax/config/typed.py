@@ -154,7 +154,7 @@ class Config(Sections):
         return self.of(shared | {"cluster.coordinator": ""})
 
     def without_data(self) -> Self:
-        """For an export. What `without_paths` left of its data's folder might name an unrelated one here."""
+        """Drops an export's data path, whose remainder might name an unrelated folder here."""
         values = self.values
         if not all(path.startswith(NAMED_DATA) for path in self.data.extra_paths):
             del values["data.extra_train"]
@@ -209,7 +209,7 @@ class Config(Sections):
 
 
 def data_options(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> DataOptions:
-    """For the commands that read data without a config."""
+    """Returns the data's options, for the commands that have no config."""
     if other := [name for name in parse(overrides) if not name.startswith("data.")]:
         raise OsicError(f"{other[0]} has no effect here: this command takes only data.* keys.")
     return Config.of({"data.path": path, **overrides}).data

@@ -102,7 +102,7 @@ def _convert(value: Any, kind: type) -> Any:
 
 
 def _option(name: str, value: Any) -> Any:
-    """As it will come back from a stored config, so that a resume finds it unchanged."""
+    """Returns the value as a stored config will give it back, so that a resume finds it unchanged."""
 
     def frozen(item: Any) -> Any:
         if isinstance(item, dict):
@@ -118,7 +118,7 @@ def _option(name: str, value: Any) -> Any:
 
 
 def parse(raw: Mapping[str, Any], from_text: bool = False) -> Values:
-    """Each value as its key's type and within its range. `from_text` reads a component's options as literals."""
+    """Converts each value to its key's type, and checks its range. `from_text` reads options as literals."""
     values = {}
     for name, value in raw.items():
         key = key_of(name)

@@ -15,7 +15,7 @@ _VIEW_PLACES = ((0.5, 0.5), (0, 0), (1, 1), (0, 1), (1, 0))  # The centre, then 
 def load_augmented(
     image: ImageSource, size: int, rng: np.random.Generator, resize_filter: str
 ) -> UInt8[np.ndarray, "size size 3"]:
-    """A crop that keeps at least 89% of each side, a little lighter or darker. Its caption stays true."""
+    """Returns a crop that keeps at least 89% of each side, a little lighter or darker. Its caption stays true."""
     side = int(rng.integers(size, int(size * _MAX_ZOOM), endpoint=True))
     top, left = rng.integers(0, side - size, 2, endpoint=True)
     gain = 1 + rng.uniform(-_MAX_BRIGHTNESS_CHANGE, _MAX_BRIGHTNESS_CHANGE)

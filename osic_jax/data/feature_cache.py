@@ -51,7 +51,7 @@ class _Row(NamedTuple):
 
 
 def _read_row(file: BinaryIO, row: _Row, into: np.ndarray) -> bool:
-    """False if it is damaged."""
+    """Returns False if the row is damaged."""
     file.seek(row.number * into.nbytes)
     return file.readinto(into.data) == into.nbytes and zlib.crc32(into.data) == row.checksum  # type: ignore[attr-defined]
 
@@ -147,7 +147,7 @@ class FeatureCache:
         return CachedFeatures(self._rows_path, self._shapes, rows, checksums, list(faults.values()))
 
     def _choose_folder(self, probe: Features) -> None:
-        """The first whose probe agrees, or a new one. The others stay, since a run may be reading them."""
+        """Picks the first folder whose probe agrees, or a new one. The others stay, since a run may read them."""
         ours = [np.asarray(sight[0], np.float16).ravel() for sight in probe]
         for number in itertools.count():
             self.folder = self.folder.with_suffix(f".{number}" if number else "")
@@ -261,7 +261,7 @@ class FeatureCache:
 
 
 def _probe_picture(size: int) -> UInt8[np.ndarray, "S S 3"]:
-    """Waves of every colour, from coarse to fine."""
+    """Draws waves of every colour, from coarse to fine."""
     y, x, channel = np.indices((size, size, 3))
     return ((3 * x * x + x * y + 5 * y * (channel + 1)) * 16 // size + 85 * channel).astype(np.uint8)
 
@@ -299,7 +299,7 @@ def _content_digests(
 def _decoded(
     images: Sequence[ImageSource], load: Callable[[ImageSource], np.ndarray], size: int, batch_size: int
 ) -> Iterable[tuple[UInt8[np.ndarray, "B S S 3"], Sequence[UnreadableImage | None]]]:
-    """Full batches, the last one padded, each decoded while the one before it is in the backbone."""
+    """Yields full batches, the last one padded, each decoded while the one before it is in the backbone."""
 
     def decode(image: ImageSource) -> tuple[np.ndarray, UnreadableImage | None]:
         try:

@@ -41,7 +41,7 @@ def _with_plain_header(data: bytes, progressive: bool) -> bytes:
 
 
 def _lost_its_place(data: bytes, unread: int) -> bool:
-    """Whether the decoder stopped far from the picture's end. Sound files may leave a few bytes, or pad with zeros."""
+    """Says whether the decoder stopped far from the end. Sound files may leave a few bytes, or pad with zeros."""
     padded = data.partition(_END)[0]
     size = len(padded.rstrip(b"\0"))
     decoded = len(padded) - unread

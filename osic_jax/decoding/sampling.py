@@ -121,7 +121,7 @@ def sample_nucleus(
     top_p: Float[ArrayLike, ""],
     guide: Guide | None = None,
 ) -> Decoded:
-    """As `sample`, from the tokens of the `nucleus` that the guide allows."""
+    """Draws as `sample` does, from the tokens of the `nucleus` that the guide allows."""
 
     def rule(logits: Float[Array, "B N V"], state: _Samples) -> tuple[Int[Array, "B N"], WrittenText | None]:
         # The best token under Gumbel noise is a sample, and the best allowed one is a sample of the allowed.

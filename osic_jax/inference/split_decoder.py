@@ -74,6 +74,6 @@ class SplitDecoder:
         return found.tokens[:, 0], np.isfinite(found.log_probs[:, 0])
 
     def __call__(self, params: Any, inputs: Inputs | Sequence[Inputs], images: Sequence[int]) -> list[str | None]:
-        """None stands for an image whose scores weren't finite."""
+        """Returns the captions, with None for an image whose scores weren't finite."""
         rows = zip(*self.tokens(params, inputs, images), strict=True)
         return [self._recipe.caption(tokens) if is_finite else None for tokens, is_finite in rows]

@@ -7,7 +7,7 @@ SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr")
 
 
 def own_scores(*scored: Mapping[str, Any]) -> list[str]:
-    """The names of those that `--metrics` added to any of these, each once."""
+    """Returns the names of the scores that `--metrics` added to any of these, each once."""
     return list(dict.fromkeys(name for each in scored for names in each.get("metrics", {}).values() for name in names))
 
 

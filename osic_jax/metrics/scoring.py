@@ -47,7 +47,7 @@ def score_captions(
 def score_systems(
     systems: Sequence[Sequence[str]], references: Sequence[Sequence[str]], tokenizer: str | None = None
 ) -> list[Scored]:
-    """As `score_captions`, for several sets of captions of the same images, all in the same units."""
+    """Scores several sets of captions of the same images, all in the same units."""
     if other := [len(captions) for captions in systems if len(captions) != len(references)]:
         raise ValueError(f"got {other[0]} captions for {len(references)} images")
     if len(references) == 0 or any(isinstance(truths, str) or len(truths) == 0 for truths in references):

@@ -188,7 +188,7 @@ class Decoder(nnx.Module):
         position: Int[Array, ""],
         lineage: Int[Array, "B N L"],
     ) -> tuple[Float[Array, "B N V"], list[KeysValues]]:
-        """One word for each of N rows. Row n's input at position l was given in row `lineage[b, n, l]`."""
+        """Reads one word in each of N rows. Row n's input at position l was given in row `lineage[b, n, l]`."""
         rows = lineage.shape[1]
         mask = lineage_mask(lineage, position)[:, None]
         x = self._embed(tokens, position)

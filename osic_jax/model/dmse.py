@@ -45,7 +45,7 @@ class DMSE(nnx.Module):
         self.out = linear(joined, width, compute, rngs)
 
     def join(self, sights: Sequence[Float[Array, "B h h c"]], patches: Patches = None) -> Float[Array, "B T 4*D"]:
-        """The paper's M."""
+        """Returns the paper's M."""
         embedded = []
         for x, embed, norm in zip(sights, self.embeds, self.embed_norms, strict=True):
             side = x.shape[1]

@@ -153,7 +153,7 @@ class OSIC(nnx.Module):
         ]
 
     def read(self, inputs: ModelInput, key: DropoutKey = None, patch_dropout: PatchDropout | None = None) -> Encoded:
-        """The one way into the model. Training gives a `key`, for dropout."""
+        """Encodes the pictures. Every caller enters the model here. Training gives a `key`, for dropout."""
         backbone_key, embedding_key, *refiner_keys = split(key, 2 + len(self.refiners))
         sights: Any = inputs.features
         if sights is None:

@@ -18,7 +18,7 @@ IMAGENET_STD: RGB = (0.229, 0.224, 0.225)
 
 class Backbone(Protocol):
     def __call__(self, pixels: Float[Array, "B S S 3"], key: DropoutKey = None) -> list[Float[Array, "B h h c"]]:
-        """From standardised pixels to the sights. `key` is None outside training."""
+        """Returns the sights of standardised pixels. `key` is None outside training."""
 
 
 class BackboneConfig(Protocol):

@@ -32,7 +32,7 @@ class UserModule(nnx.Module):
         self.module = module
 
     def for_evaluation(self) -> Any:
-        """A copy in `eval()` mode. Whatever a call writes to it is lost, so it may be called within a compiled loop."""
+        """Returns a copy in `eval()` mode. What a call writes to it is lost, so it may run in a compiled loop."""
         module = nnx.clone(self.module)
         module.eval()
         return module
@@ -132,7 +132,7 @@ class UserDecoder(UserModule):
             raise OsicError(f"{self.title} is not causal: its logits change with the tokens that come after them.")
 
     def empty_cache(self, memory: Float[Array, "B T D"], rows: int, length: int) -> Any:
-        """The module's own, with a row for each caption, or else room for the tokens so far."""
+        """Returns the module's own cache, with a row for each caption, or else room for the tokens so far."""
         if not hasattr(self.module, "step"):
             return jnp.zeros((len(memory) * rows, length), jnp.int32)
         with blaming(self.title):

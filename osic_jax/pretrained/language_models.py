@@ -37,7 +37,7 @@ def _folder_with(name: str, files: Sequence[str]) -> Path:
 
 
 def _tokenizer_folder(name: str) -> Path:
-    """As `_folder_with`, for the tokenizer, any chat template and any adapter's config."""
+    """Returns the folder that has the tokenizer, any chat template and any adapter's config."""
     folder = _folder_with(name, TOKENIZER_FILES)
     if expand_home(name).is_dir():
         return folder

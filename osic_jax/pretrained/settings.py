@@ -27,7 +27,7 @@ def read_settings(file: Path) -> Settings:
 
 
 def read_preprocessor(files: Sequence[Path]) -> Settings:
-    """From the first of the files that has settings for pictures."""
+    """Reads the first of the files that has settings for pictures."""
     for file in files:
         settings = read_settings(file)
         if file.name != _PROCESSOR:
@@ -48,7 +48,7 @@ def section(settings: Settings, name: str) -> Settings:
 
 
 def choice(settings: Settings, name: str, *allowed: Any) -> Any:
-    """The first is the default."""
+    """Returns the setting, which must be one of `allowed`. The first is the default."""
     if (value := settings.get(name, allowed[0])) not in allowed:
         raise _refusal(name, value, " or ".join(map(repr, dict.fromkeys(allowed))))
     return value
@@ -85,7 +85,7 @@ def positive(settings: Settings, name: str, default: float) -> float:
 
 
 def colours(name: str, value: Any) -> tuple[float, ...]:
-    """A mean or a standard deviation for each of red, green and blue."""
+    """Returns a mean or a standard deviation for each of red, green and blue."""
     values = value if isinstance(value, list | tuple) else [value] * 3
     least = 0 if name.endswith("std") else -math.inf
     if len(values) != 3 or not all(isinstance(each, int | float) and least < each < math.inf for each in values):
@@ -94,7 +94,7 @@ def colours(name: str, value: Any) -> tuple[float, ...]:
 
 
 def pixel_statistics(settings: Settings, preprocessor: Settings) -> dict[str, tuple[float, ...]]:
-    """The `mean` and `std` of pixels from 0 to 1, if the files state them."""
+    """Returns the `mean` and `std` of pixels from 0 to 1, if the files state them."""
     if timm := section(settings, "pretrained_cfg"):
         return {name: colours(name, timm[name]) for name in ("mean", "std") if name in timm}
     stated = {name: preprocessor[key] for name in ("mean", "std") if (key := f"image_{name}") in preprocessor}
@@ -106,7 +106,7 @@ def pixel_statistics(settings: Settings, preprocessor: Settings) -> dict[str, tu
 
 
 def input_size(settings: Settings, preprocessor: Settings) -> int:
-    """The side of the squares that the weights were fed. 0 if the files state none."""
+    """Returns the side of the squares that the weights were fed, or 0 if the files state none."""
     if timm := section(settings, "pretrained_cfg"):
         size = section(settings, "model_args").get("img_size", timm.get("input_size"))
     elif "max_image_size" in preprocessor:  # One tile. Its `size` is that of the picture that is cut into tiles.
@@ -119,7 +119,7 @@ def input_size(settings: Settings, preprocessor: Settings) -> int:
 
 
 def resize_filter(settings: Settings, preprocessor: Settings) -> str:
-    """How the weights' pictures were resized, in the terms of `load_image`. Bicubic if the files imply nothing."""
+    """Returns how the weights' pictures were resized, in the terms of `load_image`. The default is bicubic."""
     name = _filter_name(settings, preprocessor)
     if "max_image_size" in preprocessor:  # Idefics3 scales a picture for cutting into tiles, and squashes that.
         (longer_side,) = counts(section(preprocessor, "size"), "longest_edge", 1456, 1)

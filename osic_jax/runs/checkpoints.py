@@ -142,7 +142,7 @@ class Checkpoints:
         return sorted(int(folder.name) for folder in found if folder.name.isdecimal())
 
     def info(self, step: int) -> dict[str, Any]:
-        """Empty if it can't be read."""
+        """Returns an empty dict if it can't be read."""
         try:
             return migrate_checkpoint_info(json.loads((self._path / str(step) / "info" / "metadata").read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -162,7 +162,7 @@ class Checkpoints:
             )
 
     def require_room_for_run(self, params: Mapping[str, Any], trained: Collection[str], saves: int) -> None:
-        """The least that it will need: the weights of those that are kept, and of the one being written."""
+        """Checks for the least that it will need: the weights of those that are kept, and of the one being written."""
         further = [params[path] for path in trained] * min(saves - 1, _KEEP_LAST)
         self._require_room((dict(params), further), "There is no room for this run")
 
@@ -235,7 +235,7 @@ class Checkpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _restore(self, step: int, with_optimiser: bool) -> Checkpoint:
-        """Into host memory, so that it doesn't matter which devices saved it."""
+        """Restores into host memory, so that it doesn't matter which devices saved it."""
         folder = self._path / str(step)
         info = self.info(step)
         trees: dict[str, Any] = {"params": {}, "optimiser": {}}
@@ -267,7 +267,7 @@ class Checkpoints:
         return int(which)
 
     def weights(self, which: str | int = "best") -> Checkpoint:
-        """The parameters of `best`, `last` or a step. Safe while the run is still training."""
+        """Returns the parameters of `best`, `last` or a step. It is safe while the run is still training."""
         while True:
             step = self._choose(which)
             try:
@@ -277,7 +277,7 @@ class Checkpoints:
                     raise OsicError(f"{error}\nThe run has checkpoints at steps {self.steps()}.") from error
 
     def resume(self) -> Checkpoint:
-        """The latest checkpoint that is whole. Later, damaged ones are to be `set_aside`."""
+        """Returns the latest checkpoint that is whole. Later, damaged ones are to be `set_aside`."""
         for step in reversed(self.steps()):
             try:
                 return self._restore(step, with_optimiser=True)

@@ -75,7 +75,7 @@ def _backbone_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tu
 
 
 def _language_model_on_the_hub(recipe: Recipe, params: Mapping[str, np.ndarray]) -> tuple[Source | None, set[str]]:
-    """As `_backbone_on_the_hub`, for the language model. Some of its weights may have trained."""
+    """Does what `_backbone_on_the_hub` does, for the language model. Some of its weights may have trained."""
     name = recipe.config.model.decoder.name
     if not recipe.language_model or not (files := _hub_files(name)):
         return None, set()

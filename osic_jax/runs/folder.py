@@ -43,7 +43,7 @@ class RunFolder:
         return read_recipe(self.path, trust)
 
     def stored_split(self) -> StoredSplit | None:
-        """The split that was drawn for this run, if its data came without one."""
+        """Returns the split that was drawn for this run, if its data came without one."""
         file = self.path / "split.json"
         if not file.exists():
             return None
@@ -55,7 +55,7 @@ class RunFolder:
         return StoredSplit(splits, marks, digests)
 
     def history(self) -> History:
-        """For opening its data as its training did."""
+        """Returns what it takes to open the run's data as its training did."""
         with parsing(self.path / "config.json"):
             merges_copies = "merged" in read_document(self.path / "config.json")["data"]["train"]
         return History(self.stored_split(), merges_copies=merges_copies)
@@ -71,7 +71,7 @@ class RunFolder:
             write_recipe(self.inside("start"), replace(recipe, trained_on=TrainedOn()))
 
     def inside(self, *names: str) -> Path:
-        """A place to write. A run from someone else may hold a link that leads out of it."""
+        """Returns a place to write. A run from someone else may hold a link that leads out of it."""
         path = self.path.joinpath(*names)
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
             raise OsicError(f"{path} leads out of the run's folder, by a symbolic link. Remove the link.")

@@ -19,7 +19,7 @@ from osic_jax.files import write_text
 
 
 def read_metrics(workdir: Path) -> list[dict[str, Any]]:
-    """The whole lines of `metrics.jsonl`. A kill or a full disk may have torn the last one."""
+    """Returns the whole lines of `metrics.jsonl`. A kill or a full disk may have torn the last one."""
     path = workdir / "metrics.jsonl"
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else ():

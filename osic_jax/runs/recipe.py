@@ -22,7 +22,6 @@ from osic_jax.model.osic import OSIC, OSICConfig
 from osic_jax.model.parameters import BACKBONE, Blueprint, Params, PathFilter, Role, as_backbone
 from osic_jax.model.protocols import BackboneConfig, LanguageModelConfig
 from osic_jax.pretrained.language_models import read_language_model
-from osic_jax.pretrained.swin.model import SwinConfig
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import as_caption
 from osic_jax.text.chat import ChatTokenizer
@@ -54,8 +53,8 @@ class Recipe:
     @property
     def model(self) -> OSICConfig:
         model = self.config.model
-        backbone = self.backbone
-        if isinstance(backbone, SwinConfig):
+        backbone: Any = self.backbone
+        if hasattr(backbone, "drop_path"):
             backbone = dataclasses.replace(backbone, drop_path=model.backbone.drop_path)
         return OSICConfig(
             backbone=backbone,

@@ -64,7 +64,7 @@ class _Bundles:
         self._members = {"backbone.vectors": BACKBONE.select(shapes), "vectors": HEAD.select(shapes)}
 
     def pack(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        """On the host. `arrays` has all of a bundle's members, or none."""
+        """Packs on the host. `arrays` has all of a bundle's members, or none."""
         packed = dict(arrays)
         for bundle, members in self._members.items():
             if pieces := [np.ravel(packed.pop(path)) for path in members if path in packed]:
@@ -72,7 +72,7 @@ class _Bundles:
         return packed
 
     def unpack(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        """Within a program, or else on the host."""
+        """Unpacks within a program, or else on the host."""
         unpacked = dict(arrays)
         for bundle, members in self._members.items():
             if bundle in unpacked:
@@ -115,7 +115,7 @@ class Optimiser:
         )
 
     def state_from(self, params: Params, stored: Mapping[str, Any]) -> optax.OptState:
-        """On the host. Moments that are not `stored`, such as those of a backbone that was frozen until now, are 0."""
+        """Builds the state on the host. Moments that are not `stored`, as of a backbone that was frozen, are 0."""
         moments = _with_each_moment(self.pack, {group: stored[group] for group in _GROUPS if group in stored})
 
         def fill(path: jax.tree_util.KeyPath, fresh: Any) -> Any:

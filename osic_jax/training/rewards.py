@@ -90,7 +90,7 @@ class HostReward:
         self.failure: Exception | None = None
 
     def __call__(self, images: Int[Array, "B"], tokens: Int[Array, "B M L"]) -> Earned:
-        """Within a compiled program. Each device hands its own rows to its own host."""
+        """Rewards captions within a compiled program. Each device hands its own rows to its own host."""
 
         def of_own_rows(images: Int[Array, "b"], tokens: Int[Array, "b M L"]) -> Float[Array, "b M 3"]:
             result = jax.ShapeDtypeStruct((*tokens.shape[:2], len(Earned._fields)), np.float32)
@@ -113,7 +113,7 @@ class HostReward:
         return np.full((*shape[:2], len(Earned._fields)), np.nan, np.float32)
 
     def on_host(self, images: Int[np.ndarray, "b"], tokens: Int[np.ndarray, "b M L"]) -> Float[np.ndarray, "b M 3"]:
-        """The fields of `Earned`, along the last axis."""
+        """Returns the fields of `Earned`, along the last axis."""
         rows = tokens.reshape(-1, tokens.shape[-1])
         captions = list(map(self._tokenizer.decode, rows.tolist()))
         ended = (rows == self._tokenizer.special.end).any(-1)

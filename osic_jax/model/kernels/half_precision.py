@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 
 def _sum_to(x: Array, shape: tuple[int, ...]) -> Array:
-    """The gradient of a broadcast."""
+    """Returns the gradient of a broadcast."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     return x.sum([axis for axis, size in enumerate(padded) if size == 1], jnp.float32).reshape(shape)
 
@@ -49,7 +49,7 @@ layer_norm.defvjp(_norm_forward, _norm_backward)
 
 @jax.custom_vjp
 def softmax(scores: Float[Array, "*B Q K"], bias: Float[Array, "*#B Q K"], mask: Float[Array, "*#B Q K"]) -> Array:
-    """Of the sum of the three. `mask` gets no gradient."""
+    """Returns the softmax of the sum of the three. `mask` gets no gradient."""
     total = scores.astype(jnp.float32) + (bias + mask)
     weights = jnp.exp(total - total.max(-1, keepdims=True))
     return optimization_barrier((weights * (1 / weights.sum(-1, keepdims=True))).astype(scores.dtype))

@@ -34,12 +34,12 @@ batched_product.defvjp(lambda left, right: (left @ right, (left, right)), _backw
 
 
 def _rounded(x: Array) -> Array:
-    """In rows. A vector has only one layout, so XLA can't leave a transposed matrix in columns."""
+    """Rounds into rows. A vector has only one layout, so XLA can't leave a transposed matrix in columns."""
     return optimization_barrier(x.astype(jnp.bfloat16).ravel()).reshape(x.shape)
 
 
 def _transposed(x: Float[Array, "M K"]) -> Float[Array, "K M"]:
-    """By way of narrow strips, which fit the cache. On a wide matrix that is several times as fast."""
+    """Transposes in narrow strips, which fit the cache. On a wide matrix that is several times as fast."""
     rows, columns = x.shape
     strips = _rounded(x.reshape(rows, -1, math.gcd(columns, _STRIP)).swapaxes(0, 1))
     return _rounded(strips.mT).reshape(columns, rows)

@@ -39,7 +39,7 @@ _FROM_TRANSFORMERS = (
 
 
 def preset(name: str) -> Fields | None:
-    """The architecture that a name such as `timm/swin_tiny_patch4_window7_224.ms_in1k` spells out."""
+    """Returns the architecture that a name such as `timm/swin_tiny_patch4_window7_224.ms_in1k` spells out."""
     if name == "swin_demo":
         return _DEMO
     match = re.search(r"swin[_-](tiny|small|base|large)[_-]patch4[_-]window(7[_-]224|12[_-]384)", name)

@@ -54,7 +54,7 @@ class SwinConfig:
 
 
 def _relative_positions(window: int) -> Int[np.ndarray, "T T"]:
-    """For each pair of tokens in a window, its row in the bias table."""
+    """Returns the row in the bias table of each pair of tokens in a window."""
     rows, columns = np.divmod(np.arange(window * window), window)
     down, right = rows[:, None] - rows, columns[:, None] - columns
     return (down + window - 1) * (2 * window - 1) + right + window - 1
@@ -69,7 +69,7 @@ def _seams(side: int, window: int, shift: int) -> Bool[np.ndarray, "W T T"]:
 
 
 def _window_order(side: int, window: int, shift: int) -> Int[np.ndarray, "h*h"]:
-    """The grid's tokens, window by window."""
+    """Returns the grid's tokens, window by window."""
     grid = np.roll(np.arange(side * side).reshape(side, side), -shift, (0, 1))
     return grid.reshape(side // window, window, -1, window).swapaxes(1, 2).ravel()
 

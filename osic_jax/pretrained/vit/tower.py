@@ -72,7 +72,7 @@ def with_grid(config: Any, grid: int) -> Any:
 
 
 def preset(family: str, name: str) -> dict[str, Any] | None:
-    """For names such as `google/vit-base-patch16-224`."""
+    """Returns the sizes in a name such as `google/vit-base-patch16-224`."""
     pattern = rf"(?:^|/){family}[_-](small|base|large)[_-]patch(8|14|16|32)(?:[_-](224|256|336|384|512))?(?:$|\D)"
     if not (match := re.search(pattern, name)):
         return None

@@ -29,7 +29,7 @@ from osic_jax.training.rewards import HostReward
 
 
 def against_baseline(rewards: Float[Array, "B M"], baseline: str) -> tuple[Float[Array, "B N"], Float[Array, "B N"]]:
-    """The samples' rewards and their baselines. With `greedy`, the last column is the greedy caption's."""
+    """Returns the samples' rewards and baselines. With `greedy`, the last column is the greedy caption's."""
     if baseline == "greedy":
         return rewards[:, :-1], jnp.broadcast_to(rewards[:, -1:], rewards[:, :-1].shape)
     total = rewards.sum(1, keepdims=True)

@@ -23,7 +23,7 @@ _MARGINS = (1.15, 1.5)  # Over a row of the references' mean length.
 
 
 def pack_drawn(tokens: Int[Array, "B N L"], weights: Float[Array, "B N"], special: SpecialIds) -> Packed:
-    """`packing.pack` on the device, into rows of N * L."""
+    """Packs as `packing.pack` does, on the device, into rows of N * L."""
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[-1]), tokens.shape)
     inputs = jnp.where(positions == 0, special.start, jnp.roll(tokens, 1, -1))
     real = tokens != special.pad
@@ -33,7 +33,7 @@ def pack_drawn(tokens: Int[Array, "B N L"], weights: Float[Array, "B N"], specia
 
 
 def row_lengths(recipe: Recipe, references: Sequence[Sequence[str]]) -> list[int]:
-    """Those to compile for, from the shortest to one that holds any row."""
+    """Returns the lengths to compile for, from the shortest to one that holds any row."""
     config = recipe.config
     texts = [text for texts in references[:: max(1, len(references) // _MEASURED_IMAGES)] for text in texts]
     usual = config.scst.samples * np.mean([len(recipe.tokenizer.targets(t, config.data.max_words)) for t in texts])
@@ -44,7 +44,7 @@ def row_lengths(recipe: Recipe, references: Sequence[Sequence[str]]) -> list[int
 def loss_on_shortest_rows(
     loss: Callable[..., Any], operands: tuple[Any, ...], rows: Packed, lengths: Sequence[int], special: SpecialIds
 ) -> tuple[Float[Array, ""], Any]:
-    """`loss(*operands, rows)`, which gives a loss and metrics, on the first of `lengths` that holds every row.
+    """Returns `loss(*operands, rows)`, a loss and metrics, on the first of `lengths` that holds every row.
 
     The first operand is a module, and the others are arrays.
     """

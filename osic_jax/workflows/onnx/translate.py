@@ -51,7 +51,7 @@ def _apply(graph: Graph, equation: Any, operands: Sequence[Value]) -> list[str]:
 
 
 def _needed(jaxpr: Jaxpr) -> list[Any]:
-    """The equations that a result depends on. Dropout's keys, for one, are made and never used."""
+    """Returns the equations that a result depends on. Dropout's keys, for one, are made and never used."""
     wanted = set(map(id, jaxpr.outvars))
     equations = []
     for equation in reversed(jaxpr.eqns):

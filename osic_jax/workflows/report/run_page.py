@@ -39,7 +39,7 @@ def card(record: Record, captions: Sequence[tuple[str, str, float]]) -> dict[str
 
 
 def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
-    """From the first to the last."""
+    """Picks items from the first to the last."""
     places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
     return [items[place] for place in places]
 

@@ -15,7 +15,7 @@ _COMPARED = 8
 
 
 def by_layers(results: Sequence[Result]) -> dict[str, list[tuple[float, float]]]:
-    """The paper's Figure 5: each mode's CIDEr against its layers. Empty if the rows differ in anything else."""
+    """Returns the paper's Figure 5: each mode's CIDEr against its layers, unless the rows differ in more."""
     lines: dict[str, list[tuple[float, float]]] = {}
     for result in results:
         own = nest(result.row.overrides)

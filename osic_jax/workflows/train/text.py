@@ -17,7 +17,7 @@ _TRIED = 1000  # Captions on which a user's tokenizer is tried.
 
 
 def blank_tokenizer(name: str) -> Tokenizer:
-    """What `data.tokenizer` names, before it has seen a caption."""
+    """Returns the tokenizer that `data.tokenizer` names, before it has seen a caption."""
     if name in ("words", "subwords"):
         return Vocabulary() if name == "words" else Subwords.of_bytes()
     file = Path(name, _FILE) if Path(name).is_dir() else Path(name)

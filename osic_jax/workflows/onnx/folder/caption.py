@@ -70,7 +70,7 @@ class Captioner:
             raise OsicError(f"Cannot open the model in {folder}: {error}\nCopy or export it again.") from error
 
     def load(self, picture: Picture) -> np.ndarray:
-        """From a path, bytes, a binary file, a PIL image or an array. Raises OsicError if it can't be read."""
+        """Loads a path, bytes, a binary file, a PIL image or an array. Raises OsicError if it can't be read."""
         try:
             return load_to_caption(picture, [(self._size, self._resize_filter)])[0]
         except UnreadableImage as error:
