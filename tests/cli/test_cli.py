@@ -124,7 +124,7 @@ def test_n_best_and_coco_results(tiny, xe_run, tmp_path, capsys):
     assert main(["caption", "--model", str(xe_run), "--json", "--n-best", "3", str(tmp_path)]) == 0
     entries = json.loads(capsys.readouterr().out)
     for entry in entries:
-        captions, log_probs = zip(*(each.values() for each in entry["n_best"]), strict=True)
+        captions, log_probs = ([each[key] for each in entry["n_best"]] for key in ("caption", "log_prob"))
         assert len(set(captions)) == 3 and captions[0] == entry["caption"] and np.exp(log_probs).sum() < 1
     assert main(["caption", "--model", str(xe_run), "--beam-size", "3", "--coco", str(tmp_path)]) == 0
     assert json.loads(capsys.readouterr().out) == [
@@ -149,7 +149,8 @@ def test_eval_and_score_print_the_same_json(tiny, xe_run, tmp_path, capsys, with
     scores = json.loads(capsys.readouterr().out)
     assert [scores[key] for key in ("split", "step", "beam_size")] == ["test", 44, 1]
     assert {"bad_endings", "mean_length", "distinct_words", "novel_captions"} < set(scores)
-    assert main(["score", str(run / "eval/test/captions.json"), "--references", tiny["data.path"], "--json"]) == 0
+    (captions,) = run.glob("eval/test-*/captions.json")
+    assert main(["score", str(captions), "--references", tiny["data.path"], "--json"]) == 0
     again = json.loads(capsys.readouterr().out)
     assert again["CIDEr"] == scores["CIDEr"] > 0
     assert main(["eval", "--workdir", str(run), "--checkpoint", "3"]) == 2

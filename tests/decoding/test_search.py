@@ -68,7 +68,7 @@ def test_a_narrow_beam_scores_its_captions_exactly_whatever_its_batch():
     together = jax.device_get(beam_search(task(tables, 2)))
     alone = beam_search(task(tables[:1], 2))
     np.testing.assert_array_equal(alone.tokens[0], together.tokens[0])
-    for table, tokens, log_probs in zip(tables, *together, strict=True):
+    for table, tokens, log_probs in zip(tables, together.tokens, together.log_probs, strict=True):
         exact = brute_force(table)
         np.testing.assert_allclose(log_probs, [exact[unpadded(row)] for row in tokens], atol=1e-4)
 

@@ -92,7 +92,7 @@ def test_tensors_that_are_passed_over_are_not_read(tmp_path, monkeypatch):
         ({"image_mean": 1, "image_std": 1, "rescale_factor": 1 / 127.5}, (0.5,) * 3, (0.5,) * 3, 32),
         ({"image_mean": 51, "image_std": 102, "do_rescale": False}, (0.2,) * 3, (0.4,) * 3, 32),
         ({"size": {"shortest_edge": 40}, "do_center_crop": True, "crop_size": 36}, IMAGENET_MEAN, IMAGENET_STD, 36),
-        ({"size": 33}, IMAGENET_MEAN, IMAGENET_STD, 32),
+        ({"size": 33}, IMAGENET_MEAN, IMAGENET_STD, 33),
     ],
 )
 def test_statistics_and_size_travel_with_the_weights_and_the_run(tmp_path, preprocessor, mean, std, size):

@@ -33,6 +33,14 @@ def test_it_captions_as_it_did(stored, model):
     np.testing.assert_allclose(found.log_probs, expected["log_probs"], atol=1e-3)
 
 
+def test_a_run_that_names_cudnns_attention_opens_with_xlas(tmp_path):
+    run = RunFolder(shutil.copytree(STORED / "v3/sweep/runs/full-seed42", tmp_path / "run"))
+    stored = json.loads((run.path / "config.json").read_text())
+    stored["config"]["train"]["attention"] = "cudnn"
+    (run.path / "config.json").write_text(json.dumps(stored))
+    assert run.recipe(False).config.train.attention == "xla"
+
+
 def test_its_scores_are_read(stored):
     evaluation = read_evaluations(RunFolder(stored / "sweep/runs/full-seed42"))["test"]
     (result,) = gather(stored / "sweep")

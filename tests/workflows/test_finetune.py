@@ -51,9 +51,9 @@ def test_it_speaks_the_new_language_in_sentences(german, tuned):
 def test_captions_are_sentences_if_most_of_the_users_are(german, tiny, xe_run, tuned, tmp_path):
     assert RunFolder(tuned).config().decode.sentences
     for overrides in (german | {"data.path": tiny["data.path"]}, german | {"decode.sentences": False}):
-        setup, _ = plan(resolve(load_config("finetune"), overrides), RunFolder(tmp_path), False)
+        setup, *_ = plan(resolve(load_config("finetune"), overrides), RunFolder(tmp_path), False)
         assert not setup.recipe.config.decode.sentences
-    resumed, _ = plan(resolve(load_config("finetune"), german), RunFolder(tuned), False)
+    resumed, *_ = plan(resolve(load_config("finetune"), german), RunFolder(tuned), False)
     assert resumed.recipe.config.decode.sentences
 
 

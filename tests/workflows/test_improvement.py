@@ -17,7 +17,7 @@ from osic_jax.data.sources.shapes import write_shapes
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.rounds import archive_round
 from osic_jax.runs.trained import open_model
-from osic_jax.runs.validations import Validation, read_validation
+from osic_jax.runs.validations import Validation, change_between, read_validation
 from osic_jax.workflows.compare import compare
 from osic_jax.workflows.improvement import Improvement, read_improvement
 from osic_jax.workflows.report import write_report
@@ -44,7 +44,10 @@ def test_the_sentence_follows_the_paired_interval():
     worse = improvement(spread + 5, spread, keeps_start=True).sentence(True)
     assert worse.startswith("Worse: ") and "(-5.0, 95% interval -5.0 to -5.0), so the run keeps the starting" in worse
     noisy = improvement([100] * 20, [153, 53] * 10)
-    assert noisy.sentence(True).startswith("Too close to tell") and noisy.difference.difference == 3
+    assert (
+        noisy.sentence(True).startswith("Too close to tell")
+        and change_between(noisy.start, noisy.final).difference == 3
+    )
     assert "add pictures" in noisy.sentence(True) and "add pictures" not in noisy.sentence(False)
     assert improvement([0] * 20, [0] * 20).outcome == improvement([1] * 5, [9] * 5).outcome == "Too close to tell"
 
@@ -81,7 +84,8 @@ def test_a_run_ends_with_the_interval_that_compare_gives(first, xe_run):
     assert (found.start.cider, found.final.cider) == (scores[0], max(scores))
     assert printed.splitlines()[-1] == found.sentence(True) and found.outcome == "Better"
     against = compare([str(run), str(xe_run)], {"data.path": overrides["data.path"]})["rows"][1]["against_baseline"]
-    assert against["CIDEr"]["interval"] == pytest.approx([-found.difference.high, -found.difference.low], abs=0.01)
+    change = change_between(found.start, found.final)
+    assert against["CIDEr"]["interval"] == pytest.approx([-change.high, -change.low], abs=0.01)
     assert len(list((run / "val_captions").iterdir())) <= 5 < len(scores)
 
 
@@ -136,6 +140,24 @@ def test_a_round_that_stopped_before_its_first_checkpoint_still_starts_from_the_
     run, overrides = copy
     archive_round(RunFolder(run))
     assert checked(capsys, run, overrides)["run"]["starts_from"] == str(run / "rounds/1")
+
+
+@pytest.mark.parametrize("failing", ["shutil.copystat", "osic_jax.runs.rounds.fresh_partial_beside"])
+def test_an_archive_that_fails_at_any_stage_costs_no_checkpoint(copy, failing, monkeypatch):
+    run = RunFolder(copy[0])
+    before = run.checkpoints.resume()
+
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises((OSError, OsicError)):
+        patch.setattr(failing, full_disk)
+        archive_round(run)
+    assert all(RunFolder(each).checkpoints.steps() for each in run.path.glob("rounds/[0-9]*"))
+    jax.tree.map(np.testing.assert_array_equal, run.checkpoints.resume(), before)
+    archived = archive_round(run)
+    assert archived.path.name == "1"
+    jax.tree.map(np.testing.assert_array_equal, archived.checkpoints.resume(), before)
 
 
 @pytest.mark.parametrize("numbers", [range(40), range(35, 100)], ids=["other pictures", "fewer pictures"])

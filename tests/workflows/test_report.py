@@ -88,7 +88,10 @@ def test_eval_and_the_page_count_characters_where_there_are_no_spaces(run, tmp_p
     monkeypatch.setattr("osic_jax.workflows.evaluate.caption_records", lambda *_: captions)
     shown = badges(write_report(copy, {"data.path": data}, val_captions=captions).read_text())
     assert (shown[0], shown[-1]) == (round(expected.max()), round(expected.min()))
-    scores = evaluate(copy, "val", overrides={"data.path": data}, metrics=["diversity"])
+    stored = json.loads((copy / "config.json").read_text())
+    stored["config"]["data"]["path"] = str(data)  # A report shows only the scores on the run's own data.
+    (copy / "config.json").write_text(json.dumps(stored))
+    scores = evaluate(copy, "val", metrics=["diversity"])
     assert (scores["CIDEr"], scores["mean_length"]) == pytest.approx((expected.mean(), 18 / 7))
     assert "Scored by character" in write_report(copy, val_captions=captions).read_text()
 

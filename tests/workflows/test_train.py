@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 from tiny import TINY_SCST, around_steps, lines_of
@@ -17,7 +18,6 @@ from osic_jax import Captioner, OsicError, evaluate, train
 from osic_jax.data.sources.shapes import write_shapes
 from osic_jax.model.parameters import BACKBONE
 from osic_jax.pretrained.backbones import load_pretrained
-from osic_jax.runs.checkpoints import Checkpoints
 from osic_jax.runs.folder import RunFolder
 from osic_jax.training.loop import Loop
 from osic_jax.training.objectives.xe import CrossEntropy
@@ -180,7 +180,7 @@ def test_training_is_the_same_with_the_optimisations_that_users_have(tiny, xe_ru
 
 def test_steps_go_on_while_a_checkpoint_is_written(tiny, xe_run, tmp_path, monkeypatch):
     """The first write waits for a later step, which has by then overwritten the state that it saves."""
-    went_on, write = threading.Event(), Checkpoints._write
+    went_on, write = threading.Event(), ocp.CompositeCheckpointHandler.finalize
 
     def noting(step, state, frozen, batch):
         if state.counters.step == 5:
@@ -188,7 +188,7 @@ def test_steps_go_on_while_a_checkpoint_is_written(tiny, xe_run, tmp_path, monke
         return step(state, frozen, batch)
 
     around_steps(monkeypatch.setattr, noting)
-    monkeypatch.setattr(Checkpoints, "_write", lambda *args: went_on.wait(60) and write(*args))
+    monkeypatch.setattr(ocp.CompositeCheckpointHandler, "finalize", lambda *args: went_on.wait(60) and write(*args))
     late = RunFolder(train("cpu_xe", tmp_path / "late", tiny | {"train.max_steps": 6})).checkpoints.weights(4)
     ended = RunFolder(train("cpu_xe", tmp_path / "ended", tiny | {"train.max_steps": 4})).checkpoints.weights(4)
     jax.tree.map(np.testing.assert_array_equal, late.params, ended.params)
@@ -197,7 +197,7 @@ def test_steps_go_on_while_a_checkpoint_is_written(tiny, xe_run, tmp_path, monke
 @pytest.mark.parametrize(("steps", "first_bad"), [(1, 0), (3, 0), (5, 2)])
 def test_a_short_run_that_ends_non_finite_is_an_error(tiny, steps, first_bad, tmp_path, monkeypatch):
     def poisoned(step, state, frozen, batch):
-        bad = batch._replace(inputs=[x * np.nan for x in batch.inputs])
+        bad = batch._replace(inputs=jax.tree.map(lambda x: x * np.nan, batch.inputs))
         return step(state, frozen, bad if state.counters.step >= first_bad else batch)
 
     around_steps(monkeypatch.setattr, poisoned)
