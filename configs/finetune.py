@@ -2,7 +2,7 @@
 
     python main.py --config finetune --config.data.path=FOLDER [--config.train.init_from=MODEL]
 
-It stops when validation stops improving, and keeps the starting model unless it beats that. docs/fine-tuning.md
+It stops when validation stops improving, and keeps the starting model if that is clearly better. docs/fine-tuning.md
 gives its time and what it gains.
 """
 

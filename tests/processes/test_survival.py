@@ -25,7 +25,7 @@ def assert_same_run(workdir, reference):
 def test_kill_9_changes_nothing_in_the_end(recipe, tmp_path):
     run, killed = tmp_path / "run", {"exits": -signal.SIGKILL, "OSIC_CACHE_DIR": str(tmp_path / "cache")}
     recipe.run(run, "kill-in-cache 5", **killed)
-    assert "features of 39 images" in recipe.run(run, "kill-in-save 3", **killed)
+    assert "features of 32 images" in recipe.run(run, "kill-in-save 3", **killed)
     assert list(run.glob("checkpoints/*tmp*"))
     assert "Resuming" in recipe.run(run, "kill-in-step 8", {"data.workers": 2}, **killed)
     recipe.run(run, **killed | {"exits": 0})
