@@ -19,7 +19,9 @@ class Improvement:
 
     @property
     def learnt_form(self) -> list[str]:
-        return [trait for trait in self.start.missing_form if trait not in self.final.missing_form]
+        """The traits that only the trained model has, less a word that is named as the opening or ending already."""
+        learnt = [trait for trait in self.start.missing_form if trait not in self.final.missing_form]
+        return [trait for trait in learnt if not any(other.endswith(f" {trait}") for other in learnt)]
 
     @cached_property
     def outcome(self) -> str:
