@@ -10,7 +10,7 @@ from osic_jax.metrics.paired import Difference, Tally, paired_difference
 from osic_jax.runs.documents import as_text, parsing, read_document, write_document
 from osic_jax.runs.folder import RunFolder
 
-_FEWEST_IMAGES = 6  # Five all move the same way by chance once in 16 times, which is above 5%.
+FEWEST_IMAGES = 6  # Five all move the same way by chance once in 16 times, which is above 5%.
 
 
 class Validation(NamedTuple):
@@ -46,7 +46,7 @@ def change_between(start: Validation, final: Validation) -> Difference:
 
 
 def outcome_of(start: Validation, final: Validation) -> Literal["Better", "Worse", "Too close to tell"]:
-    if len(start.evidence) < _FEWEST_IMAGES:
+    if len(start.evidence) < FEWEST_IMAGES:
         return "Too close to tell"
     change = change_between(start, final)
     if change.low <= 0 <= change.high:

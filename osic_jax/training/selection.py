@@ -13,11 +13,12 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from osic_jax.runs.validations import Validation, outcome_of
+from osic_jax.runs.validations import FEWEST_IMAGES, Validation, outcome_of
 from osic_jax.text.sentences import reattach
 
 _TRAIT_SHARE = 2 / 3  # Of the training captions.
 _TRAIT_SLACK = 0.1  # By which a model may fall short of that share, beyond what chance explains.
+_CLEARLY_LESS = 0.9  # Of the starting model's CIDEr.
 _MOST_CAPTIONS = 2000
 _DRAFTED_SHARE = 0.1  # People who never saw a model's caption repeat it for a few pictures in a hundred.
 _EDITED_DRAFT = 0.6  # The similarity of a caption's words to a draft's, after a correction.
@@ -74,6 +75,14 @@ def drafted_images(drafts: Sequence[str], references: Sequence[Sequence[str]]) -
     return sorted(repeated | edited if len(repeated) >= _DRAFTED_SHARE * len(drafts) else repeated)
 
 
+def _is_clearly_worse(validation: Validation, start: Validation) -> bool:
+    """The interval alone won't do: of many checkpoints that are all worse, one is too close to tell by chance."""
+    if len(images := start.evidence) < FEWEST_IMAGES:
+        return start.cider > 0 and validation.cider == 0
+    ours, theirs = (each.by_image["CIDEr"][images].mean() for each in (validation, start))
+    return bool(ours < _CLEARLY_LESS * theirs) or outcome_of(start, validation) == "Worse"
+
+
 def standing(validation: Validation, start: Validation | None) -> list[int]:
     """Returns what ranks a checkpoint ahead of its score: whether it displaces a fine-tune's `start`, and its form.
 
@@ -83,10 +92,8 @@ def standing(validation: Validation, start: Validation | None) -> list[int]:
     missing = set(validation.missing_form)
     if start is None:
         return [0, -len(missing)]
-    # Scoring nothing at all is clearly worse, however few the pictures are.
-    outcome = "Worse" if start.cider and not validation.cider else outcome_of(start, validation)
-    start_has_more = set(start.missing_form) < missing and outcome != "Better"
-    start_stays = start_has_more or (set(start.missing_form) <= missing and outcome == "Worse")
+    start_has_more = set(start.missing_form) < missing and outcome_of(start, validation) != "Better"
+    start_stays = start_has_more or (set(start.missing_form) <= missing and _is_clearly_worse(validation, start))
     return [-1 if start_stays else 1, -len(missing)]
 
 

@@ -14,7 +14,7 @@ from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.data.sources.shapes import write_shapes
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.trained import open_model
-from osic_jax.runs.validations import Validation
+from osic_jax.runs.validations import Validation, outcome_of
 from osic_jax.training.selection import Form, Patience, drafted_images, standing
 
 pytestmark = pytest.mark.usefixtures("without_java")
@@ -81,6 +81,13 @@ def validation(cider, missing=(), drafted=()):
     ],
 )
 def test_the_start_stays_only_on_fair_evidence(start, trained, start_stays):
+    assert (standing(trained, start) < standing(start, None)) == start_stays
+
+
+@pytest.mark.parametrize(("loss", "start_stays"), [(5, False), (15, True)])
+def test_where_noise_hides_the_difference_the_start_stays_if_it_leads_by_a_tenth(loss, start_stays):
+    start, trained = validation(100), validation(100 - loss + np.tile([80, -80], 10))
+    assert outcome_of(start, trained) == "Too close to tell"
     assert (standing(trained, start) < standing(start, None)) == start_stays
 
 
