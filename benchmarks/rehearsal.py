@@ -2,7 +2,7 @@
 
     python benchmarks/rehearsal.py FOLDER [--images N] [--backbone NAME]
 
-FOLDER gets the data, which is made once and takes about 18 GB, and a new cache and new runs. Each command runs in a
+FOLDER gets the data, which is made once and takes about 6 GB, and a new cache and new runs. Each command runs in a
 terminal of its own, so that a wait without a progress bar shows as a silence. It needs Linux or macOS.
 """
 
@@ -53,7 +53,7 @@ def write_data(folder: Path, count: int, held_out: int) -> None:
 
     def write(entry: dict) -> None:
         first, second = (canvas[top : top + HEIGHT, left : left + WIDTH] for top, left in corners[entry["cocoid"]])
-        encoded = simplejpeg.encode_jpeg(first + second, quality=93, colorsubsampling="420")
+        encoded = simplejpeg.encode_jpeg(first + second, quality=80, colorsubsampling="420")
         (folder / entry["filepath"] / entry["filename"]).write_bytes(encoded)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress("Generating pictures", count) as advance:
@@ -93,7 +93,7 @@ def timed(title: str, arguments: list[str], folder: Path, stop_at_training: bool
             break
         last_output = time.monotonic()
         output = (output + re.sub(r"\x1b\[[\d;?]*[A-Za-z]", "", more))[-4000:]
-        if not is_training and "The backbone" in output and "Training " in output.rpartition("The backbone")[2]:
+        if not is_training and re.search(r"Training\W+\d+/\d+", output):
             is_training = True
             report("before the first step")
     if stop_at_training and is_training:
