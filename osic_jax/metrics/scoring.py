@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from osic_jax.console import say, warn
+from osic_jax.console import say, warn, working
 from osic_jax.errors import OsicError
 from osic_jax.metrics import SCORES, official
 from osic_jax.metrics.java import JavaError
@@ -93,7 +93,8 @@ def _score(
 def _meteor(systems: Sequence[Sequence[str]], truths: Sequence[Sequence[str]]) -> list[Tally]:
     say("Computing METEOR, which is slow to start.")
     try:
-        return official.meteor(systems, truths)
+        with working("Waiting for Java"):
+            return official.meteor(systems, truths)
     except JavaError as error:
         warn(f"{error}, so METEOR is null. It needs Java, and about 1.2 GB of free memory.")
         return []
