@@ -21,7 +21,7 @@ _COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": 
 _SHARE_OF_HOST_MEMORY = 0.5
 
 # A step calls the reward through a CPU device, which JAX_PLATFORMS=cuda would hide. JAX reads this at its first use.
-_ASKED_PLATFORMS = jax.config.jax_platforms
+_ASKED_PLATFORMS = jax.config.jax_platforms  # type: ignore[attr-defined]
 if _ASKED_PLATFORMS and "cpu" not in _ASKED_PLATFORMS.split(","):
     jax.config.update("jax_platforms", f"{_ASKED_PLATFORMS},cpu")
 
@@ -31,7 +31,8 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
     @functools.wraps(function)
     def exact(*args: Any) -> Any:
-        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        asked = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        with jax.default_matmul_precision(asked or "highest"):
             return function(*args)
 
     return jax.jit(exact, compiler_options=_COMPILER_OPTIONS, **options)
