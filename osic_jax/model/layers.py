@@ -58,7 +58,7 @@ class Linear(nnx.Linear):
 
 class BFloat16Linear(nnx.Linear):
     def __call__(self, x: Float[Array, "... c"]) -> Float[Array, "... D"]:  # type: ignore[override]
-        y = bfloat16_product(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.kernel[...])
+        y = bfloat16_product(x.reshape(-1, x.shape[-1]).astype(jnp.float32), self.kernel[...].astype(jnp.float32))
         y = y.reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...]
 

@@ -113,6 +113,7 @@ def test_frozen_weights_keep_their_stored_type(vlm, tiny, picture, tmp_path):
     assert narrow.captions == wide.captions and narrow.log_prob == pytest.approx(wide.log_prob, abs=1e-3)
 
     overrides = {"data.path": tiny["data.path"], "train.init_from": tmp_path / "narrow", "train.max_steps": 1}
+    overrides["train.precision"] = "bfloat16"
     run = open_model(train("finetune_vlm", tmp_path / "run", TUNING | overrides), "last")
     blueprint = run.recipe.blueprint()
     assert blueprint.paths(Role.ADAPTER) == LORA.select(run.params).keys()

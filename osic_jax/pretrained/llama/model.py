@@ -237,7 +237,9 @@ class Llama(nnx.Module):
         self.config = config
         self.dtype = compute.dtype
         self.connector = None if memory_width is None else linear(memory_width, config.width, compute, rngs)
-        self.words = nnx.Param(jnp.zeros((vocabulary_size, config.width)), role=Role.TABLE)
+        self.words = nnx.Param(
+            jnp.zeros((vocabulary_size, config.width)), role=Role.TABLE, widened_in_use=not config.tied
+        )
         keys = jax.random.split(rngs(), config.layers)
         self.layers = jax.vmap(lambda key: LlamaLayer(config, lora_rank, compute, nnx.Rngs(key)))(keys)
         self.norm = RMSNorm(config)

@@ -92,6 +92,9 @@ class ViT(nnx.Module):
         self.positions = nnx.Param(0.02 * rngs.normal((tokens, config.width)))
         self.blocks = nnx.List([ViTBlock(config, compute, rngs) for _ in range(config.depth)])
         self.norm = LayerNorm(config.width, config.epsilon)
+        for _, layer in nnx.iter_modules(self):
+            if isinstance(layer, nnx.Linear):
+                layer.kernel.set_metadata(widened_in_use=True)  # So that a tower in 16 bits is never whole in 32.
 
     def __call__(self, pixels: Float[Array, "B S S 3"], key: DropoutKey = None) -> list[Float[Array, "B h h c"]]:
         """`key` is there for the backbones' common signature; these have no dropout."""
