@@ -115,7 +115,7 @@ def features(setting: dict[str, Any]) -> Work:
     params = rig.params(with_backbone=True)
     extractor = FeatureExtractor(rig.recipe, rig.trainer.compute, params)
     pixels = workload.pixels(setting["batch"], rig.recipe.backbone.image_size)
-    flops = hlo.flops(jax.make_jaxpr(extractor)(pixels), DECODED_WORDS)
+    flops = hlo.flops(jax.make_jaxpr(rig.trainer.blueprint.bind(params).features)(pixels), DECODED_WORDS)
     return Work(lambda: jax.device_get(extractor(pixels)), setting["batch"], flops)
 
 

@@ -29,7 +29,7 @@ ModelName = str | os.PathLike[str]
 
 DEFAULT = "osic-siglip"
 _SHIPPED_FOLDER = Path(__file__).parents[1] / "shipped"
-SHIPPED = {name: _SHIPPED_FOLDER / name for name in (DEFAULT, "flickr8k-siglip", "flickr8k-dinov2")}
+SHIPPED = {name: _SHIPPED_FOLDER / name for name in (DEFAULT, "osic-swin", "flickr8k-siglip", "flickr8k-dinov2")}
 
 
 class NoSuchModel(OsicError):

@@ -1,4 +1,4 @@
-"""The shipped models on SigLIP, with their real backbone."""
+"""The shipped models, with their real backbones."""
 
 import pytest
 from PIL import Image
@@ -14,3 +14,8 @@ def test_it_names_a_pictures_colour_in_a_sentence(name):
     for colour, caption in zip(COLOURS, captions, strict=True):
         assert set(caption.rstrip(".").split()) & set(COLOURS) == {colour}
         assert caption[0].isupper() and caption.endswith(".")
+
+
+def test_osic_swin_opens_with_the_hubs_backbone_and_looks_at_its_picture():
+    captions = Captioner.load("osic-swin")([Image.new("RGB", (300, 200), "white"), "docs/example.png"])
+    assert len(set(captions)) == 2 and all(caption[0].isupper() and caption.endswith(".") for caption in captions)

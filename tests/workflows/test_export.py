@@ -139,11 +139,12 @@ THIRD_STAGE = {"train.epochs": 3, "scst.object_penalty": 0.5, "scst.synonyms": "
 
 
 @pytest.mark.parametrize(
-    ("name", "configs", "flags"), [("flickr8k-siglip", "siglip", {}), ("osic-siglip", "osic_siglip", THIRD_STAGE)]
+    ("name", "configs", "flags"),
+    [("flickr8k-siglip", "siglip", {}), ("osic-swin", "osic_swin", {}), ("osic-siglip", "osic_siglip", THIRD_STAGE)],
 )
-def test_the_siglip_configs_are_the_shipped_models_recipes(name, configs, flags):
+def test_the_configs_are_the_shipped_models_recipes(name, configs, flags):
     shipped = read_recipe(SHIPPED[name], False).config
-    first = resolve(load_config(f"{configs}_xe"), {})
+    first = resolve(load_config(f"{configs}_xe"), {"model.dropout": 0.2} if name == "osic-swin" else {})
     last = resolve(load_config(f"{configs}_scst"), flags)
     assert (shipped.model, shipped.decode) == (first.model, first.decode)
     incidental = {"train.init_from": f"runs/{configs}_xe", "train.precision": "auto", "train.report": True}

@@ -37,6 +37,7 @@ def _save(model: onnx.ModelProto, folder: Path) -> None:
 
 def _fill(folder: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], step: int, dtype: str) -> None:
     whole = make_search(recipe.blueprint().bind, SearchOptions.of(recipe))
+    # The graph has one input, the pixels. A compiled program can't call another, so this calls its function.
     search = compiled(lambda params, pixels: whole.__wrapped__(params, ModelInput(pixels=pixels)))
     size = recipe.backbone.image_size
     try:
