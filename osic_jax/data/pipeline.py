@@ -60,6 +60,8 @@ class Inputs:
         """Training gives a `seed`. Then pixels may be augmented, and an image's views take turns, one an epoch."""
         views = [self.views[0 if seed is None else (seed + epoch + index) % len(self.views)] for index in indices]
         ids, mask = jax.tree.map(lambda rows: rows[list(indices)], (self.prompt_ids, self.prompt_mask))
+        if self.is_cached and len(self.views) == 1:  # One read of the cache, and no second copy.
+            return ModelInput(features=self.views[0].load(indices), prompt_ids=ids, prompt_mask=mask)
         if self.is_cached:
             rows = [view.load([index]) for view, index in zip(views, indices, strict=True)]
             features = [np.concatenate(sight) for sight in zip(*rows, strict=True)]

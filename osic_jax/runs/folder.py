@@ -24,6 +24,7 @@ from osic_jax.runs.documents import (
     write_document,
     write_recipe,
 )
+from osic_jax.runs.migrations import predates_records
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained_on import TrainedOn
 
@@ -57,7 +58,7 @@ class RunFolder:
     def history(self) -> History:
         """Returns what it takes to open the run's data as its training did."""
         with parsing(self.path / "config.json"):
-            merges_copies = "merged" in read_document(self.path / "config.json")["data"]["train"]
+            merges_copies = not predates_records(read_document(self.path / "config.json")["data"])
         return History(self.stored_split(), merges_copies=merges_copies)
 
     def start(self, trust: Trust = False) -> Recipe | None:

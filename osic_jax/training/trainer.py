@@ -61,7 +61,7 @@ class Trainer:
 
         others = {name: other.with_frozen_backbone() for name, other in (frozen_models or {}).items()}
         self._frozen_blueprints = {name: other.blueprint(self.compute) for name, other in others.items()}
-        self.task = TrainingTask(self.recipe, records, schedule, mesh, self.compute, self.backbone_is_frozen, others)
+        self.task = TrainingTask(self.recipe, records, schedule, mesh, self.compute, others)
         self.objective = make_objective(self.task)
         self.optimiser = Optimiser(options, self.trained, self.blueprint.roles)
         zeros = {path: np.zeros(like.shape, like.dtype) for path, like in self.blueprint.shapes.items()}

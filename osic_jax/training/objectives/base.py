@@ -28,12 +28,11 @@ Metrics = dict[str, Float[Array, ""]]
 class TrainingTask:
     """What is trained, on what and where."""
 
-    recipe: Recipe
+    recipe: Recipe  # Its backbone is marked as frozen whenever none of that trains.
     records: Sequence[Record]  # The training split.
     schedule: Schedule
     mesh: DeviceMesh
     compute: Compute
-    backbone_is_frozen: bool
     frozen_models: Mapping[str, Recipe] = field(default_factory=dict)  # Those that the objective names.
 
 

@@ -62,7 +62,8 @@ class SelfCritical(Objective):
         self.unpacked = (options.samples, recipe.max_tokens)
         self.row_length = options.samples * recipe.max_tokens
         # Shorter rows pay only where the decoder is most of a CPU's work, and their gradient gets no loss scale.
-        is_worth_it = task.backbone_is_frozen and task.mesh.device.platform == "cpu" and task.compute.dtype != "float16"
+        frozen = self.config.model.backbone.frozen
+        is_worth_it = frozen and task.mesh.device.platform == "cpu" and task.compute.dtype != "float16"
         self._row_lengths = row_lengths(recipe, references) if is_worth_it else [self.row_length]
         if options.reward != "cider" or options.object_penalty:
             self.judged_by = "reward"

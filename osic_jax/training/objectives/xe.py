@@ -57,7 +57,7 @@ class CrossEntropy(Objective):
     def __init__(self, task: TrainingTask) -> None:
         super().__init__(task)
         recipe = task.recipe
-        frozen = task.backbone_is_frozen
+        frozen = self.config.model.backbone.frozen
         slack = 0 if frozen or task.mesh.device.platform == "cpu" else _CHEAP_PADDING
         self.references = EncodedCaptions(task.records, recipe.tokenizer, self.config.data.max_words)
         self.references.use_buckets(self.config.train.batch_size, frozen, slack)
