@@ -13,7 +13,7 @@ def table() -> str:
     from osic_jax.config.keys import Role
     from osic_jax.config.values import KEYS, OPTIONS
 
-    lines = ["| DropoutKey | Default | Meaning | May change on a resume |", "| --- | --- | --- | --- |"]
+    lines = ["| Key | Default | Meaning | May change on a resume |", "| --- | --- | --- | --- |"]
     for name, key in (KEYS | {f"{name}.*": key._replace(default="") for name, key in OPTIONS.items()}).items():
         default = f"`{key.default}`" if key.default != "" else ""
         choices = f" ({key.valid.text})" if key.valid and isinstance(key.default, str) else ""

@@ -138,7 +138,9 @@ class OSIC(nnx.Module):
         return self.backbone((images / 255 - jnp.array(backbone.mean)) / jnp.array(backbone.std), key)
 
     def features(self, images: UInt8[Array, "B S S 3"]) -> list[Float[Array, "B h h c"]]:
-        if self.config.backbone.image_size >= _LARGE_SIDE and jax.default_backend() == "cpu":
+        # Only under a language model: any other may go to ONNX, which has no such loop.
+        is_large = self.config.language_model and self.config.backbone.image_size >= _LARGE_SIDE
+        if is_large and jax.default_backend() == "cpu":
             each = jax.lax.map(lambda image: self.as_features(self.sights(image)), images[:, None])
             return [sight[:, 0] for sight in each]
         return self.as_features(self.sights(images))

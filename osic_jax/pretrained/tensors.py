@@ -48,10 +48,10 @@ class Tensors:
         self.converted[f"{ours}.scale"] = self.take(f"{theirs}.weight")
         self.converted[f"{ours}.bias"] = self.take(f"{theirs}.bias")
 
-    def kernel(self, *theirs: str) -> Float[np.ndarray, "inputs outputs"]:
+    def kernel(self, *theirs: str, equal_outputs: bool = True) -> Float[np.ndarray, "inputs outputs"]:
         """Joins linear layers side by side, as queries, keys and values are. They keep their stored type."""
         weights = [self.take_as_stored(f"{name}.weight", 2) for name in theirs]
-        if len({(weight.shape[1], weight.dtype) for weight in weights}) > 1:
+        if len({(weight.shape if equal_outputs else weight.shape[1], weight.dtype) for weight in weights}) > 1:
             raise self.error(f"{', '.join(theirs)} differ in shape or type")
         joined = np.concatenate(weights)
         # As integers, which NumPy moves much faster than bfloat16.

@@ -21,7 +21,10 @@ def _check_shape(first: TrainedModel, other: TrainedModel) -> None:
         ours, backbone=first.recipe.backbone, dropout=theirs.dropout, frozen_backbone=theirs.frozen_backbone
     )
     theirs = dataclasses.replace(theirs, backbone=other.recipe.backbone)
-    if differing := [name for name, value in vars(ours).items() if value != getattr(theirs, name)]:
+    differing = [name for name, value in vars(ours).items() if value != getattr(theirs, name)]
+    if first.recipe.prompt != other.recipe.prompt:
+        differing.append("prompt")
+    if differing:
         raise OsicError(
             f"{first.folder} and {other.folder} differ in shape ({', '.join(differing)}), so their weights can't be "
             "averaged. `caption` and `eval` take them as an ensemble."

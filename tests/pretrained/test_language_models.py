@@ -20,6 +20,8 @@ from osic_jax.data.packing import pack
 from osic_jax.inference.search import SearchOptions, make_search
 from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import PathFilter, Role
+from osic_jax.pretrained.tensors import Tensors
+from osic_jax.runs.average import average
 from osic_jax.runs.trained import open_model
 from osic_jax.runs.vision_language import ONE_SENTENCE
 from osic_jax.text.tokens import PICTURE
@@ -277,3 +279,15 @@ def test_what_does_not_fit_is_refused_by_name(vlm, xe_run, picture, tmp_path, ca
     assert "A prompt is for a model whose decoder is a language model" in capsys.readouterr().err
     assert main(["caption", "--model", str(vlm), "--model", str(xe_run), picture]) == 2
     assert "have different tokenizers" in capsys.readouterr().err
+
+
+def test_models_with_different_prompts_are_not_averaged(vlm):
+    with pytest.raises(OsicError, match=r"differ in shape \(prompt\)"):
+        average([open_model(vlm), open_model(vlm, overrides={"model.decoder.prompt": "a"})])
+
+
+def test_only_a_llama_joins_layers_of_different_widths():
+    stored = {"q.weight": np.zeros((4, 3)), "k.weight": np.zeros((2, 3))}
+    assert Tensors("file", stored, stored.get).kernel("q", "k", equal_outputs=False).shape == (3, 6)
+    with pytest.raises(OsicError, match="q, k differ in shape"):
+        Tensors("file", stored, stored.get).linear("qk", "q", "k", bias=False)

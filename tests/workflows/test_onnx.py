@@ -186,3 +186,8 @@ def test_the_benchmark_reads_each_caption_and_refuses_a_failed_run(swin, picture
     assert len(onnx_speed.timed([*command, str(pictures / "deep")]).lines) == 1
     with pytest.raises(SystemExit, match="There are no images"):
         onnx_speed.timed([*command, str(swin[1])])
+
+
+def test_a_frozen_backbone_for_large_pictures_exports(random_model, tmp_path):
+    model = random_model(ViTConfig(8, 4, 2, 8, image_size=512, patch=128, grid=2), Vocabulary(), {})
+    assert to_onnx(model, tmp_path / "onnx") == 0

@@ -66,7 +66,7 @@ def convert(config: LlamaConfig, tensors: Tensors) -> None:
             scales = [tensors.take(f"{layer}.{theirs}.weight") for layer in layers]
             converted[f"decoder.layers.{ours}.scale"] = np.stack(scales)
         for ours, parts in _PROJECTIONS.items():
-            kernels = [tensors.kernel(*(f"{layer}.{part}" for part in parts)) for layer in layers]
+            kernels = [tensors.kernel(*(f"{layer}.{part}" for part in parts), equal_outputs=False) for layer in layers]
             converted[f"decoder.layers.{ours}.linear.kernel"] = np.stack(kernels)
     except ValueError as error:
         raise tensors.error(f"its layers' {ours} differ in shape") from error
