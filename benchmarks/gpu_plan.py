@@ -42,10 +42,10 @@ def cpu_seconds() -> float:
     return time.process_time() + sum(os.times()[2:4])  # ptxas may be a child process.
 
 
-def in_place_of_the_reward(_: Any, result: Any, images: jax.Array, pieces: list[jax.Array]) -> jax.Array:
+def in_place_of_the_reward(_: Any, result: Any, images: jax.Array, pieces: list[jax.Array]) -> Any:
     """JAX can't lower a call to the host without a card. Like the reward, this needs every token."""
-    tokens = jax.numpy.concatenate(pieces).reshape(*result.shape[:2], -1)
-    return jax.lax.optimization_barrier(tokens.cumsum(-1)[..., -result.shape[-1] :].astype(result.dtype))
+    sums = jax.numpy.concatenate(pieces).reshape(*result["words"].shape, -1).sum(-1, dtype="float32")
+    return dict.fromkeys(result, jax.lax.optimization_barrier(sums))
 
 
 def trace(case: str, overrides: dict[str, str], mesh: DeviceMesh, memory: float) -> tuple[Any, dict[str, Any]]:

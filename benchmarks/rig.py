@@ -43,7 +43,8 @@ class _Generated(Inputs):
         model = self.recipe.model
         inputs = self.recipe.model_input(workload.pixels(len(indices), model.backbone.image_size))
         if model.frozen_backbone:
-            return inputs._replace(pixels=None, features=workload.features(len(indices), model.feature_shapes))
+            shapes = [(*inputs.pixels.shape[1:-3], *shape) for shape in model.feature_shapes]
+            return inputs._replace(pixels=None, features=workload.features(len(indices), shapes))
         return inputs
 
 

@@ -12,8 +12,9 @@ from workload import DECODED_WORDS, Work
 
 from osic_jax import Captioner, SwinConfig
 from osic_jax.cli.process import reuse_freed_memory
+from osic_jax.data.feature_cache import extraction_batch_size
 from osic_jax.devices import choose_precision, describe_devices
-from osic_jax.inference.features import FeatureExtractor, extraction_batch_size
+from osic_jax.inference.features import FeatureExtractor
 from osic_jax.inference.search import SearchOptions, make_search
 
 reuse_freed_memory()  # As the command line does.
@@ -28,7 +29,7 @@ def describe() -> dict[str, Any]:
         "name": f"jax {jax.__version__} on {describe_devices()}",
         "device": jax.default_backend(),
         "dtype": choose_precision("auto", jax.devices()[0]),
-        "batch": extraction_batch_size(),
+        "batch": extraction_batch_size(224),
     }
 
 
@@ -85,7 +86,7 @@ def paper_24(setting: dict[str, Any]) -> Work:
 
 def scst(setting: dict[str, Any]) -> Work:
     rig = Rig("coco_scst", _CACHED | {"data.max_words": DECODED_WORDS})
-    reward = rig.trainer.objective.reward
+    reward = rig.trainer.objective.rewards
     on_host = reward.on_host
 
     def timed(*arguments: Any) -> Any:

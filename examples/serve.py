@@ -2,6 +2,7 @@
 
     python examples/serve.py [--model MODEL] [--port 8000]
     curl -F image=@photo.jpg -F prefix="A photo of" http://127.0.0.1:8000/caption
+    curl -F image=@photo.jpg -F prompt="Describe it." http://127.0.0.1:8000/caption    # with a language model
     curl --data-binary @photo.jpg http://127.0.0.1:8000/caption
     curl http://127.0.0.1:8000/health
 
@@ -24,13 +25,14 @@ from osic_jax.data.images import pixels_held
 
 BATCHES_WAITING = 8  # Beyond that, uploads would only pile up in memory.
 UPLOAD_SECONDS = 60  # A stalled upload gives up its place.
-LONGEST_PREFIX = 1000  # Characters.
+OPTIONS = ("prefix", "prompt")
+LONGEST_OPTION = 1000  # Characters.
 
 
 @dataclass
 class Upload:
     picture: bytes
-    prefix: str
+    options: dict[str, str]
     answer: asyncio.Future[Description]
 
 
@@ -38,8 +40,8 @@ def refusal(status: int, reason: str) -> web.Response:
     return web.json_response({"error": reason}, status=status)
 
 
-async def read_upload(request: web.Request) -> tuple[bytes, str]:
-    """The picture and the prefix. The body is a form with one file, or else the picture itself."""
+async def read_upload(request: web.Request) -> tuple[bytes, dict[str, str]]:
+    """Returns the picture and its options. The body is a form with one file, or else the picture itself."""
     fields: list[tuple[str, object]] = list(request.query.items())
     if request.content_type == "multipart/form-data":
         try:
@@ -53,22 +55,24 @@ async def read_upload(request: web.Request) -> tuple[bytes, str]:
         fields += [(name, value) for name, value in form.items() if value is not files[0]]
     else:
         picture = await request.read()
-    if unknown := [name for name, _ in fields if name != "prefix"]:
-        raise OsicError(f"There is no option {unknown[0]!r:.40}. The only one is prefix.")
-    prefix = fields[0][1] if fields else ""
-    if len(fields) > 1 or not isinstance(prefix, str) or len(prefix) > LONGEST_PREFIX:
-        raise OsicError(f"Give one prefix, as text of at most {LONGEST_PREFIX:,} characters.")
-    return picture, prefix
+    options: dict[str, str] = {}
+    for name, text in fields:
+        if name not in OPTIONS:
+            raise OsicError(f"There is no option {name!r:.40}. There are only {' and '.join(OPTIONS)}.")
+        if name in options or not isinstance(text, str) or len(text) > LONGEST_OPTION:
+            raise OsicError(f"Give one {name}, as text of at most {LONGEST_OPTION:,} characters.")
+        options[name] = text
+    return picture, options
 
 
 def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels: int = 50_000_000) -> web.Application:
     waiting: asyncio.Queue[Upload] = asyncio.Queue(BATCHES_WAITING * batch_size)
     uploads = 0
 
-    async def answer(uploads: list[Upload], prefix: str) -> None:
+    async def answer(uploads: list[Upload]) -> None:
         pictures = [upload.picture for upload in uploads]
         try:
-            found = await asyncio.to_thread(lambda: list(captioner.describe(pictures, prefix=prefix)))
+            found = await asyncio.to_thread(lambda: list(captioner.describe(pictures, **uploads[0].options)))
         except Exception as error:  # Those requests get a 500, and the service goes on.
             found = [error] * len(uploads)
         for upload, each in zip(uploads, found, strict=True):
@@ -80,8 +84,10 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
         while True:
             uploads = [await waiting.get()]
             uploads += [waiting.get_nowait() for _ in range(min(waiting.qsize(), batch_size - 1))]
-            for prefix in dict.fromkeys(upload.prefix for upload in uploads):  # A search has one prefix.
-                await answer([upload for upload in uploads if upload.prefix == prefix], prefix)
+            while uploads:  # A search has one prefix and one prompt.
+                options = uploads[0].options
+                await answer([upload for upload in uploads if upload.options == options])
+                uploads = [upload for upload in uploads if upload.options != options]
 
     async def lifetime(app: web.Application) -> AsyncIterator[None]:
         # Batches are padded to a power of two, and each size compiles. The port opens after that.
@@ -97,9 +103,9 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
             return refusal(503, "Too many pictures are waiting. Try again later.")
         uploads += 1
         try:
-            picture, prefix = await asyncio.wait_for(read_upload(request), UPLOAD_SECONDS)
-            if prefix:
-                await asyncio.to_thread(captioner.describe, [], prefix=prefix)  # Refuses one that the model can't take.
+            picture, options = await asyncio.wait_for(read_upload(request), UPLOAD_SECONDS)
+            if options:
+                await asyncio.to_thread(captioner.describe, [], **options)  # Refuses what the model can't take.
         except OsicError as error:
             return refusal(400, str(error))
         except web.HTTPRequestEntityTooLarge:
@@ -116,7 +122,7 @@ def make_app(captioner: Captioner, batch_size: int, most_bytes: int, most_pixels
         with contextlib.suppress(Exception):  # The captioner will say why a picture can't be read.
             if pixels_held(picture) > most_pixels:
                 return refusal(413, f"A picture may have {most_pixels:,} pixels at most. Scale it down.")
-        upload = Upload(picture, prefix, asyncio.get_running_loop().create_future())
+        upload = Upload(picture, options, asyncio.get_running_loop().create_future())
         waiting.put_nowait(upload)
         found = await upload.answer
         if found.error:

@@ -66,3 +66,17 @@ def without_java(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.delenv("JAVA_HOME", raising=False)
     return folder
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    from tiny_matchers import write_siglip
+
+    return write_siglip(tmp_path_factory.mktemp("models") / "siglip")
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    from tiny_llama import write_idefics3
+
+    return write_idefics3(tmp_path_factory.mktemp("models") / "vlm")

@@ -41,7 +41,7 @@ COMMANDS = {
 }
 _OVERRIDE = "--config."
 _PLACES = ("model", "workdir", "config", "out", "data", "references", "backbone")
-_WRITTEN = ("--workdir", "--out")
+_WRITTEN = ("--workdir", "--out", "--attention")
 
 
 class _Once(argparse.Action):

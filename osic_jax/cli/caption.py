@@ -1,6 +1,7 @@
 """`osic caption`"""
 
 import argparse
+import dataclasses
 import itertools
 import json
 import os
@@ -12,6 +13,8 @@ from osic_jax.cli.options import ENSEMBLE, MODEL, add_decoding, refuse_overrides
 from osic_jax.cli.process import prepare_for_jax, starting_up
 from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
+from osic_jax.files import expand_home
+from osic_jax.text.tokens import check_text
 
 if TYPE_CHECKING:
     from osic_jax.captioner import Description
@@ -25,7 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--n-best", type=int, metavar="N", help="give N captions an image, with log-probabilities")
     parser.add_argument("--prompt", metavar="TEXT", help="what to ask of a language model (default: the model's own)")
     parser.add_argument("--max-words", type=int, metavar="N", help="cut captions here (default: the model's own limit)")
-    parser.add_argument("--prefix", default="", metavar="TEXT", help="start every caption with this text")
+    parser.add_argument(
+        "--tiles", type=int, metavar="N", help="also show a vision-language model N tiles along the longer side"
+    )
+    parser.add_argument(
+        "--precision", metavar="P", help="float32, bfloat16, float16 or int8 (default: the model's own)"
+    )
+    parser.add_argument("--prefix", default="", metavar="TEXT", help="have the model go on from this text")
+    parser.add_argument("--prepend", default="", metavar="TEXT", help="put this before each finished caption")
     parser.add_argument("--no-repeat", type=int, default=0, metavar="N", help="no run of N words may come twice")
     parser.add_argument("--sample", action="store_true", help="draw each caption at random from the model")
     parser.add_argument("--temperature", type=float, metavar="T", help="with --sample, divides the logits (default: 1)")
@@ -36,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--coco", action="store_true", help="print a results file in COCO's format")
     output.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
     output.add_argument("--sidecar", action="store_true", help="write name.txt beside each uncaptioned picture")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="with --sidecar, replace captions and keep each as a .bak"
+    )
+    parser.add_argument(
+        "--attention", metavar="FOLDER", help="draw where the model looks for each word, a PNG a picture"
+    )
 
 
 def _coco_ids(paths: Sequence[str]) -> Sequence[int | str]:
@@ -54,6 +70,7 @@ def _entry(found: "Description", n_best: bool) -> dict[str, Any]:
         "image": found.image,
         "caption": found.captions[0],
         "log_prob": found.log_prob,
+        "confidence": found.confidences[0],
         "cut": found.cut,
     }
     entry["words"] = [word._asdict() for word in found.words]
@@ -71,6 +88,9 @@ def _check(args: argparse.Namespace) -> None:
         raise OsicError(f"--no-repeat must be 1 or more, or 0 to allow repeats, not {args.no_repeat}.")
     if args.max_words is not None and not 2 <= args.max_words <= 512:
         raise OsicError(f"--max-words must be from 2 to 512, not {args.max_words}.")
+    if args.overwrite and not args.sidecar:
+        raise OsicError("--overwrite needs --sidecar.")
+    check_text(args.prepend, "--prepend")
     if _sampling_options(args) and not args.sample:
         raise OsicError("--temperature, --top-p and --seed need --sample. Without it, captions come from beam search.")
     if args.sample and args.beam_size is not None:
@@ -98,6 +118,8 @@ def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Descript
             trust_code=args.trust_code,
             prompt=args.prompt,
             max_words=args.max_words,
+            tiles=args.tiles,
+            precision=args.precision,
         )
         described = captioner.describe(
             paths,
@@ -106,8 +128,22 @@ def _start(args: argparse.Namespace, paths: Sequence[str]) -> Iterator["Descript
             no_repeat=args.no_repeat,
             sampling=sampling,
             as_scored=args.coco,
+            attention=bool(args.attention),
         )
         return itertools.chain([next(described)], described)
+
+
+def _prepended(text: str, found: "Description") -> "Description":
+    gap = "" if not text or text[-1].isspace() else " "
+    return dataclasses.replace(found, captions=[text + gap + caption for caption in found.captions])
+
+
+def _unfamiliar_warning(paths: Sequence[str], total: int) -> str:
+    which = f"{paths[0]} is" if len(paths) == 1 else f"{len(paths):,} of {total:,} pictures, such as {paths[0]}, are"
+    return (
+        f"{which} unlike the pictures that this model learnt from, so its words there may be wrong throughout. "
+        "For charts, pages, screenshots and drawings, try --model HuggingFaceTB/SmolVLM-256M-Instruct."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -121,16 +157,21 @@ def run(args: argparse.Namespace) -> int:
     if not paths:
         raise OsicError(f"There are no images in {', '.join(args.images)}.")
     if args.sidecar:
-        sidecars = outputs.missing_sidecars(paths)
+        sidecars = outputs.sidecars_to_write(paths, args.overwrite)
         if done := len(set(paths)) - len(sidecars):
             say(f"{done:,} of the {len(set(paths)):,} pictures are skipped: they have a caption, or are masks.")
         if not (paths := list(sidecars)):
             return 0
-    described = _start(args, paths)
+    if args.attention:
+        from osic_jax.workflows import attention
+
+        figures = attention.figure_files(expand_home(args.attention), paths)
+    described = (_prepended(args.prepend, found) for found in _start(args, paths))
     ids = _coco_ids(paths) if args.coco else paths
     as_lines = not (args.json or args.coco)
     failed = False
     cuts: list[bool] = []
+    unfamiliar = []
     entries: list[dict[str, Any]] = []
     if args.csv:  # As bytes, so that neither the locale nor Windows' line ends change it.
         sys.stdout.buffer.write(outputs.CSV_HEADER)
@@ -140,8 +181,10 @@ def run(args: argparse.Namespace) -> int:
             if found.error:
                 warn(found.error)
                 failed = True
-            elif args.sidecar and not outputs.write_sidecar(sidecars[path], found.captions):
+            elif args.sidecar and not outputs.write_sidecar(sidecars[path], found.captions, args.overwrite):
                 failed = True
+            if found.attention:
+                attention.draw_attention(path, found.attention, figures[path])
             if args.json:
                 entries.append(_entry(found, bool(args.n_best)))
             elif args.coco:
@@ -153,10 +196,13 @@ def run(args: argparse.Namespace) -> int:
                 for caption, log_prob in zip(found.captions, found.log_probs, strict=True):
                     print(*map(printable, [path, caption, *([f"{log_prob:.3f}"] if args.n_best else [])]), sep="\t")
             cuts += found.cuts
+            unfamiliar += [path] if found.unfamiliar else []
             advance()
     if not as_lines:
         json.dump(entries, sys.stdout, indent=1)
         print()
     if any(cuts):
         warn(f"{cut_warning(sum(cuts), len(cuts))} --max-words raises the limit.")
+    if unfamiliar:
+        warn(_unfamiliar_warning(unfamiliar, len(paths)))
     return int(failed)

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--name", nargs="+", action="extend", metavar="LABEL", help="a label for each row, in order (default: as given)"
     )
+    parser.add_argument("--prompt", metavar="TEXT", help="what to ask of those models that take a prompt")
     add_decoding(parser)
     add_metrics(parser)
     add_tokenizer(parser)
@@ -47,9 +48,10 @@ def run(args: argparse.Namespace) -> int:
         raise OsicError(f"--name needs one label for each of the {len(names)} rows, and was given {len(labels)}.")
     if not all(map(is_results_file, names)):
         prepare_for_jax()
+    flags = {"data.path": args.references, "model.decoder.prompt": args.prompt}
     found = compare(
         names,
-        decoding_overrides(args) | ({"data.path": args.references} if args.references else {}),
+        decoding_overrides(args) | {key: value for key, value in flags.items() if value},
         split=args.split,
         subset=args.subset,
         checkpoint=args.checkpoint,

@@ -13,7 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--average", action="store_true", help="average the weights of models of one shape")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--format", choices=("osic", "onnx"), default="osic", help="onnx captions without JAX (default: osic)"
+        "--format",
+        choices=("osic", "onnx", "peft"),
+        default="osic",
+        help="onnx captions without JAX, and peft is an adapter for transformers (default: osic)",
     )
     add_decoding(parser)
     parser.add_argument("--float16", action="store_true", help="half the size; a few captions may change")
@@ -22,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from osic_jax.console import working
+    from osic_jax.runs.adapters import write_adapter
     from osic_jax.runs.average import average
     from osic_jax.runs.export import write_export
     from osic_jax.runs.origins import with_recovered_record
@@ -29,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.workflows.model_card import model_card
     from osic_jax.workflows.onnx import onnx_writer
 
-    write = onnx_writer() if args.format == "onnx" else write_export
+    write = onnx_writer() if args.format == "onnx" else write_adapter if args.format == "peft" else write_export
     names = args.model if isinstance(args.model, list) else [args.model]
     if args.format == "onnx" and (name := next(filter(has_language_model, names), None)):
         raise OsicError(f"{name} decodes with a language model, which --format onnx can't hold. Use --format osic.")

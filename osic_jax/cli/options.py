@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from osic_jax.cli.process import prepare_for_jax
 from osic_jax.errors import OsicError
 
 if TYPE_CHECKING:
@@ -32,16 +33,19 @@ def add_metrics(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME,...",
-        help="further metrics: diversity, spice, chair, or a module:function",
+        help="further metrics: diversity, spice, chair, match, or a module:function",
     )
     parser.add_argument("--chair-objects", metavar="FILE", help="for chair: COCO's instances, as JSON")
     parser.add_argument("--chair-synonyms", metavar="FILE", help="for chair: the list of Rohrbach et al., 2018")
+    parser.add_argument("--match-model", metavar="NAME", help="for match: a SigLIP, SigLIP 2 or CLIP (default: SigLIP)")
 
 
 def extra_metrics(args: argparse.Namespace) -> "ExtraMetrics":
     from osic_jax.metrics.extra import ExtraMetrics
 
-    return ExtraMetrics(args.metrics, args.chair_objects, args.chair_synonyms)
+    if "match" in map(str.lower, args.metrics):
+        prepare_for_jax()
+    return ExtraMetrics(args.metrics, args.chair_objects, args.chair_synonyms, args.match_model)
 
 
 def add_tokenizer(parser: argparse.ArgumentParser) -> None:

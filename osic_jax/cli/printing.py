@@ -38,7 +38,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], note: str)
 def format_score(name: str, value: float | None, sign: str = "") -> str:
     if value is None:
         return "n/a"
-    form = ".1f" if name in (*SCORES, "SPICE", "CHAIRs", "CHAIRi") else ".4g"
+    form = ".1f" if name in (*SCORES, "SPICE", "CHAIRs", "CHAIRi", "R@1", "CLIPScore", "RefCLIPScore") else ".4g"
     return format(value, sign + form)
 
 

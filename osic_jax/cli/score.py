@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "results", type=Path, metavar="RESULTS", help='a JSON list of {"image_id": ..., "caption": ...}, or a table'
     )
-    parser.add_argument("--references", required=True, metavar="PATH", help="a data set's folder or its captions file")
+    parser.add_argument("--references", metavar="PATH", help="a data set; without one, only the match is scored")
     parser.add_argument(
         "--split",
         choices=(*SPLITS, "all"),
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from osic_jax.config import data_options
     from osic_jax.workflows.score import score_results
 
-    options = data_options(args.references, args.overrides)
+    options = data_options(args.references or "", args.overrides)
     metrics = extra_metrics(args)
     scores = score_results(expand_home(args.results), options, args.split, args.subset, metrics, args.tokenizer)
     print_scores(scores, args.json)

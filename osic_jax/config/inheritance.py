@@ -9,6 +9,7 @@ from osic_jax.console import say
 from osic_jax.errors import OsicError
 
 _CONTINUED = ("data.", "model.", "decode.")  # What a stage that continues a model, as SCST does, takes from it.
+_ALWAYS = ("data.tiles",)  # What any run takes from it, besides its shape and its text.
 _TEXT = (
     "data.tokenizer",
     "data.min_count",
@@ -43,12 +44,18 @@ def inherit(config: Config, source: Config, resuming: bool = False) -> Config:
                         f"which have {theirs.get(name)}. Leave it out."
                     )
                 say(f"{name} is {theirs.get(name)}, as in the model that this run starts from.")
-        elif name in config.explicit or not (config.train.continues and name.startswith(_CONTINUED)):
+        elif name in config.explicit or not name.startswith(_CONTINUED if config.train.continues else _ALWAYS):
             continue
         ours.pop(name, None)
         if name in theirs and not (new_reader and name.startswith("data.options.")):
             ours[name] = theirs[name]
     return Config.of(ours, config.explicit, config.overridden)
+
+
+def with_prompts_of(config: Config, stored: Config) -> Config:
+    """For a resume. The run may have taken its prompt from its data, or have begun before prompts were read."""
+    names = {"data.prompt_column", "model.decoder.prompt"} - config.explicit
+    return config.updated({name: stored.values[name] for name in names})
 
 
 def with_text_of(config: Config, other: Config) -> Config:

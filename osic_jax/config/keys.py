@@ -24,6 +24,18 @@ def built_in_or_code(*choices: str) -> Range:
     return Range(f"{one_of(*choices).text}, or module:object", lambda value: value in choices or is_code(value))
 
 
+def in_list(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def several(each: Range) -> Range:
+    def holds(value: str) -> bool:
+        parts = in_list(value)
+        return 0 < len(parts) == len(set(parts)) and all(map(each.holds, parts))
+
+    return Range(f"{each.text}; or several different ones, with commas between", holds)
+
+
 def between(low: float, high: float = LARGEST) -> Range:
     return Range(f"from {low} to {high:,}", lambda value: low <= value <= high)
 
@@ -32,7 +44,11 @@ OPTIONAL_CODE = Range("empty, or module:object", lambda value: not value or is_c
 POSITIVE = Range("above 0", lambda value: 0 < value < math.inf)
 SHARE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
 SEED = between(0, 2**31 - 1)
-RISING = Range("rising, from 1", lambda value: all(a < b for a, b in zip((0, *value), value, strict=False)))
+RISING = Range(
+    "whole numbers that rise from 1",
+    lambda value: all(type(b) is int and a < b for a, b in zip((0, *value), value, strict=False)),
+)
+FINITE = Range("finite numbers", lambda value: all(map(math.isfinite, value)))
 
 
 class Role(Enum):

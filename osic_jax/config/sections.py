@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from osic_jax.config.components import Options, is_code
 from osic_jax.config.keys import (
+    FINITE,
     OPTIONAL_CODE,
     POSITIVE,
     RISING,
@@ -12,11 +13,14 @@ from osic_jax.config.keys import (
     Role,
     between,
     built_in_or_code,
+    in_list,
     key,
     one_of,
+    several,
 )
 
 SHAPE, TEXT, FREE = Role.SHAPE, Role.TEXT, Role.FREE
+DEFAULT_MATCHER = "google/siglip-base-patch16-224"
 
 
 # fmt: off
@@ -30,6 +34,7 @@ class DataOptions:
     options: Options = key((), "For a reader of your own", role=FREE)
     image_column: str = key("", "The column or field that names the image", role=FREE)
     caption_column: str = key("", "The column or field that holds the caption", role=FREE)
+    prompt_column: str = key("", "The column or field that holds each caption's prompt, if it has an unusual name. A conversation has its own. `none` reads no prompts", role=FREE)
     encoding: str = key("", "The text encoding, if detection is unsure", role=FREE)
     val_fraction: float = key(0.1, "Share drawn for validation from data without splits", SHARE)
     test_fraction: float = key(0.1, "Share drawn for testing from data without splits", SHARE)
@@ -40,12 +45,18 @@ class DataOptions:
     max_words: int = key(20, "Captions are cut at this many words, in training and in decoding", between(2, 512))
     augment: bool = key(True, "Crop and relight images a little while the backbone trains")
     views: int = key(0, "Cropped views of each training image that a frozen backbone also sees, in turn. Every other one is mirrored, starting with the first", between(0, 10))
+    tiles: int = key(1, "For a vision-language model: the picture's longer side is so many tiles long, and the whole picture is one more. 1 is that one alone", between(1, 6))
     cache_features: bool = key(True, "Keep a frozen backbone's features on disk", role=FREE)
+    feature_precision: str = key("auto", "Of a frozen backbone, as it fills that cache for training; `auto` is `train.precision`", one_of("auto", "int8"))
     workers: int = key(-1, "Loader processes; 0 uses threads, -1 chooses from the core count", between(-1, 1024), FREE)
 
     @property
+    def reads_prompts(self) -> bool:
+        return self.prompt_column != "none"
+
+    @property
     def extra_paths(self) -> list[str]:
-        return [path.strip() for path in self.extra_train.split(",") if path.strip()]
+        return in_list(self.extra_train)
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,7 @@ class DecoderOptions:
     options: Options = key((), "For a decoder of your own", role=SHAPE)
     layers: int = key(3, "The Transformer's depth", between(1, 128), SHAPE)
     lora_rank: int = key(0, "Rank of the LoRA terms that train in a language model; 0 is none", between(0, 1024), SHAPE)
-    prompt: str = key("", "The text that a language model reads between the picture and the caption", role=TEXT)
+    prompt: str = key("", "The text that a language model reads between the picture and the caption, where the data gives no prompt", role=TEXT)
 
     @property
     def is_pretrained(self) -> bool:
@@ -156,7 +167,7 @@ class TrainOptions:
 
     @property
     def trainable_patterns(self) -> tuple[str, ...]:
-        return tuple(pattern.strip() for pattern in self.trainable.split(",") if pattern.strip())
+        return tuple(in_list(self.trainable))
 
 
 @dataclass(frozen=True)
@@ -165,10 +176,20 @@ class SCSTOptions:
     baseline: str = key("mean", "What a reward is compared with", one_of("mean", "leave_one_out", "greedy"))
     samples: int = key(5, "Captions an image", between(1, 1024))
     temperature: float = key(1.0, "Divides the logits, in drawing and in the loss alike", POSITIVE)
-    reward: str = key("cider", "What a caption earns", built_in_or_code("cider"))
-    options: Options = key((), "For a reward of your own")
+    reward: str = key("cider", "What a caption earns. Each is logged as `reward/NAME`", several(built_in_or_code("cider", "match")))
+    reward_weights: tuple[float, ...] = key((), "One weight for each reward; empty is 1 for all", FINITE)
+    options: Options = key((), "For a reward of your own. Of several, each gets those that it names")
+    match_model: str = key(DEFAULT_MATCHER, "For `match`: a SigLIP, SigLIP 2 or CLIP, by hub id or folder")
+    normalise: bool = key(False, "Divide a picture's advantages by the spread of its rewards, as GRPO does")
+    kl: float = key(0.0, "The weight of a caption's KL divergence from the starting model, which is then logged as `kl`", between(0))
     object_penalty: float = key(0.0, "Taken from the reward for each of COCO's objects that a caption names and no reference does", between(0))
     synonyms: str = key("", "For that penalty: the file of objects and their synonyms that CHAIR uses")
+
+    @property
+    def rewards(self) -> dict[str, float]:
+        """Each reward's weight, by its name."""
+        names = in_list(self.reward)
+        return dict(zip(names, self.reward_weights or [1.0] * len(names), strict=True))
 
 
 @dataclass(frozen=True)
@@ -177,7 +198,7 @@ class DecodeOptions:
     length_penalty: float = key(0.0, "Beams are ranked by log-probability / length ** this", between(0, 3))
     sentences: bool = key(False, "Give every caption a capital and a full stop. Unless it is given, fine-tuning follows most of its captions", role=FREE)
     batch_size: int = key(32, "Images decoded at once", between(1), FREE)
-    precision: str = key("auto", "Of `eval` and `caption`; `auto` is as in training on a GPU, and float32 on a CPU", one_of("auto", "float32", "bfloat16", "float16"), FREE)
+    precision: str = key("auto", "Of `eval` and `caption`; `auto` is as in training on a GPU, and float32 on a CPU", one_of("auto", "float32", "bfloat16", "float16", "int8"), FREE)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from osic_jax.config.components import Component, is_code
-from osic_jax.config.keys import Role
+from osic_jax.config.keys import Role, in_list
 from osic_jax.config.sections import DataOptions, Sections
 from osic_jax.config.values import KEYS, OPTIONS, Values, changed, flatten, key_of, nest, parse
 from osic_jax.errors import OsicError
@@ -22,6 +22,7 @@ _PATHS = (
     "model.decoder.name",
     "train.init_from",
     "scst.synonyms",
+    "scst.match_model",
 )
 NAMED_DATA = ("tfds:", "demo:")
 _READING = (
@@ -31,6 +32,7 @@ _READING = (
     "data.options.",
     "data.image_column",
     "data.caption_column",
+    "data.prompt_column",
     "data.encoding",
 )
 # By the key that holds a component's options: the key that names it, and its kind.
@@ -124,8 +126,9 @@ class Config(Sections):
 
     def components(self, section: str = "") -> list[Component]:
         values = self.values
-        named = (Component(kind, values[key]) for key, kind in _CODE.values() if key.startswith(section))
-        return [component for component in named if is_code(component.name)]
+        named = [(kind, values[key]) for key, kind in _CODE.values() if key.startswith(section)]
+        named = [(kind, name) for kind, text in named for name in (in_list(text) if kind == "reward" else [text])]
+        return [Component(kind, name) for kind, name in named if is_code(name)]
 
     def code(self, section: str = "") -> set[str]:
         return {component.name for component in self.components(section)}
@@ -177,12 +180,24 @@ class Config(Sections):
                 f"model.width ({model.width}) must be even and a multiple of model.heads ({model.heads}).",
             ),
             (
+                data.tiles == 1 or (model.backbone.frozen and not data.views),
+                "data.tiles above 1 needs --config.model.backbone.frozen=True, and can't go with data.views.",
+            ),
+            (
+                data.feature_precision == "auto" or (model.backbone.frozen and data.cache_features),
+                "data.feature_precision needs model.backbone.frozen and data.cache_features.",
+            ),
+            (
                 self.train.init_from or not self.train.continues,
                 "Self-critical training starts from a cross-entropy run: add --config.train.init_from=RUN.",
             ),
             (
                 self.scst.samples > 1 or self.scst.baseline == "greedy",
                 f"scst.baseline={self.scst.baseline} compares an image's captions, so scst.samples must be 2 or more.",
+            ),
+            (
+                len(self.scst.reward_weights) in (0, len(in_list(self.scst.reward))),
+                f"scst.reward_weights needs one weight for each of scst.reward={self.scst.reward}.",
             ),
             (
                 self.scst.synonyms or not self.scst.object_penalty,
@@ -200,7 +215,7 @@ class Config(Sections):
         values = self.values
         for name in values.keys() - KEYS:
             owner, _ = _CODE[name.rpartition(".")[0]]
-            is_taken = is_code(values[owner]) or (values[owner], name) in _BUILT_IN_OPTIONS
+            is_taken = self.code(owner) or (values[owner], name) in _BUILT_IN_OPTIONS
             rules.append((is_taken, f"{name} has no effect: {owner}={values[owner]} takes no options of that name."))
         for holds, message in rules:
             if not holds:

@@ -88,7 +88,8 @@ def _unknown_key(name: str) -> OsicError:
 def _convert(value: Any, kind: type) -> Any:
     if kind is tuple:
         items = re.findall(r"[^\s,()\[\]]+", value) if isinstance(value, str) else value
-        return tuple(_convert(item, int) for item in items)
+        floats = (_convert(item, float) for item in items)
+        return tuple(int(item) if item.is_integer() else item for item in floats)
     if kind is str:
         return os.fspath(value)
     if kind is bool:

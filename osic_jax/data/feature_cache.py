@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float16, Int, UInt8
 
@@ -58,6 +59,13 @@ def _read_row(file: BinaryIO, row: _Row, into: np.ndarray) -> bool:
 
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:16]
+
+
+def extraction_batch_size(image_size: int) -> int:
+    """A CPU is fastest while a batch's activations stay in its cache."""
+    if jax.default_backend() != "cpu":
+        return 32
+    return 4 if image_size < 512 else 1
 
 
 def weights_digest(weights: Mapping[str, np.ndarray]) -> str:

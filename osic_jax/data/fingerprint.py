@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from osic_jax.data.records import Dataset, Record, size_of
+from osic_jax.data.records import Dataset, Record, by_prompt, prompt_of, size_of
 
 
 def describe_data(dataset: Dataset) -> dict[str, Any]:
@@ -18,7 +18,9 @@ def describe_data(dataset: Dataset) -> dict[str, Any]:
 
 def describe_split(records: Sequence[Record]) -> dict[str, Any]:
     sizes = (size_of(record.image) for record in records)
-    return {
+    prompts = [prompt_of(caption) for record in records for caption in record.captions]
+    asked = {"prompts_digest": _digest(prompts), "examples": len(by_prompt(records))} if any(prompts) else {}
+    return asked | {
         "images": len(records),
         "captions": sum(len(record.captions) for record in records),
         "captions_digest": _digest([(record.id, record.captions) for record in records]),

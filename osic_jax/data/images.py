@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
@@ -30,6 +30,7 @@ PREPROCESSING_VERSION = 3
 
 MAX_PIXELS = 89_000_000  # Just under the size at which Pillow suspects a decompression bomb.
 MAX_JPEG_PIXELS = 250_000_000  # A JPEG is decoded at as little as 1/64 of this, and phones write 200 million.
+_DRAFT_FOR_TILES = 3072  # The least that a JPEG's longer side is decoded at.
 _LARGE_PIXELS = 16_000_000
 _MOST_PIXELS_A_BYTE = 1024  # A JPEG spends at least one bit on each block of 64.
 _MOST_FRAMES = 1000  # Of an animation, that are looked at. Together they have at most MAX_PIXELS too.
@@ -68,23 +69,57 @@ class UnreadableImage(OsicError):
 Picture = ImageSource | str | os.PathLike | bytes | BinaryIO | Image.Image | np.ndarray
 
 
+class Resizing(NamedTuple):
+    size: int
+    filter: str = "bicubic"
+    tiles: int = 1  # Above 1, the longer side becomes so many squares of `size`, and the other as many as it takes.
+
+    @property
+    def resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.filter.partition(" ")[0].upper()]
+
+    @property
+    def longer_side(self) -> int:
+        """After a first resizing that keeps the shape. It is 0 if there is none."""
+        return self.tiles * self.size if self.tiles > 1 else int(self.filter.partition(" via ")[2] or 0)
+
+    def scaled(self, width: int, height: int) -> tuple[int, int]:
+        """Returns the size after that first resizing. It rounds as transformers does, to an even shorter side."""
+        aspect, longer = width / height, self.longer_side
+        shorter = int(longer / aspect if width >= height else longer * aspect)
+        shorter = max(1, shorter + shorter % 2)
+        return (longer, shorter) if width >= height else (shorter, longer)
+
+    def grid(self, width: int, height: int) -> tuple[int, int]:
+        """Returns the rows and the columns of tiles that cover a picture."""
+        width, height = self.scaled(width, height)
+        aspect = width / height
+        width, height = (width, int(width / aspect)) if width >= height else (int(height * aspect), height)
+        return max(1, math.ceil(height / self.size)), max(1, math.ceil(width / self.size))
+
+
 def load_image(image: Picture, size: int, resize_filter: str = "bicubic") -> "UInt8[np.ndarray, 'size size 3']":
     """Returns the whole picture in RGB, upright, squashed to a square with Pillow's filter of that name.
 
     A name such as "lanczos via 2048" first scales the picture until its longer side is that long.
+    One such as "bicubic crop" keeps only the central square.
     """
-    return _load(image, [(size, resize_filter)])[0][0]
+    return load_resized(image, Resizing(size, resize_filter))
 
 
-def load_to_caption(image: Picture, sizes: Sequence[tuple[int, str]]) -> "list[UInt8[np.ndarray, 'S S 3']]":
-    """As `load_image` for each size and filter, with a warning if the file has pages that go unseen."""
+def load_resized(image: Picture, resizing: Resizing) -> "UInt8[np.ndarray, 'height width 3']":
+    return _load(image, [resizing])[0][0]
+
+
+def load_to_caption(image: Picture, sizes: Sequence[Resizing]) -> "list[UInt8[np.ndarray, 'height width 3']]":
+    """Loads the picture at each size, with a warning if the file has pages that go unseen."""
     pixels, remark = _load(image, sizes)
     if remark == MORE_PAGES:
         warn(f"Only the first of the pages in {_named(image)[1]} is captioned.")
     return pixels
 
 
-def _load(image: Picture, sizes: Sequence[tuple[int, str]]) -> "tuple[list[UInt8[np.ndarray, 'S S 3']], str]":
+def _load(image: Picture, sizes: Sequence[Resizing]) -> "tuple[list[UInt8[np.ndarray, 'height width 3']], str]":
     """Returns the pixels at each size, and a remark. The picture is read once, since a stream can't be read again."""
     source, name = _named(image)
     lock = _LOCKS[id(source) % len(_LOCKS)]
@@ -94,16 +129,16 @@ def _load(image: Picture, sizes: Sequence[tuple[int, str]]) -> "tuple[list[UInt8
                 file = getattr(source, "fp", None)  # Until it is loaded.
                 data = _rest_of(file) if file and source.format in ("JPEG", "MPO") else None
                 picture, remark = _visible(source, data)
-                return [_squashed(picture, *each) for each in sizes], remark
+                return [_resized(picture, each) for each in sizes], remark
         if hasattr(source, "__array__"):
             picture, remark = _visible(_from_array(np.asarray(source)))
-            return [_squashed(picture, *each) for each in sizes], remark
+            return [_resized(picture, each) for each in sizes], remark
         if hasattr(source, "stamp"):
             data = source.read()
         else:
             with lock:
                 data = _rest_of(source)
-        decoded = {each: _decoded(data, *each) for each in set(sizes)}
+        decoded = {each: _decoded(data, each) for each in set(sizes)}
         return [decoded[each][0] for each in sizes], decoded[sizes[0]][1]
     except Exception as error:  # Decoders raise nearly every type on a damaged file.
         raise UnreadableImage(name, describe_failure(error)) from error
@@ -115,16 +150,33 @@ def try_decoding(data: bytes) -> str:
     return decode_in_turn(picture, _draft(picture, 1), lambda: _visible(picture, data)[1])
 
 
-def _decoded(data: bytes, size: int, resize_filter: str) -> "tuple[UInt8[np.ndarray, 'size size 3'], str]":
+def tile_grid(data: bytes, resizing: Resizing) -> tuple[int, int]:
+    """Returns the rows and the columns that `load_resized` would give. A JPEG is not decoded for that."""
+    picture = open_encoded(data)
+    pixels = _draft_for(picture, resizing)
+
+    def upright_size() -> tuple[int, int]:
+        if not data.startswith(JPEG_START):  # Some formats turn themselves as they load.
+            picture.load()
+        is_sideways = _turn_upright(picture) in (_UPRIGHT[tag] for tag in (5, 6, 7, 8))
+        return (picture.height, picture.width) if is_sideways else picture.size
+
+    return resizing.grid(*decode_in_turn(picture, pixels, upright_size))
+
+
+def _decoded(data: bytes, resizing: Resizing) -> "tuple[UInt8[np.ndarray, 'height width 3'], str]":
     picture = open_encoded(data)
 
     def decode() -> tuple[np.ndarray, str]:
         visible, remark = _visible(picture, data)
-        return _squashed(visible, size, resize_filter), remark
+        return _resized(visible, resizing), remark
 
-    # Twice the target leaves the filter enough to hide a JPEG's cruder scaling.
-    pixels = _draft(picture, 2 * size, _steps(resize_filter)[1])
-    return decode_in_turn(picture, pixels, decode)
+    return decode_in_turn(picture, _draft_for(picture, resizing), decode)
+
+
+def _draft_for(picture: Image.Image, resizing: Resizing) -> int:
+    # Twice the target leaves the filter enough to hide a JPEG's cruder scaling. Tiles get more, for small print.
+    return _draft(picture, 2 * resizing.size, _DRAFT_FOR_TILES if resizing.tiles > 1 else resizing.longer_side)
 
 
 def decode_in_turn(picture: Image.Image, pixels: int, decode: Callable[[], Result]) -> Result:
@@ -150,7 +202,7 @@ def _draft(picture: Image.Image, least_side: int, least_longer_side: int = 0) ->
 
 def pixels_held(data: bytes, size: int = 512) -> int:
     """Returns how many pixels loading this file at `size` or less would hold. It reads only the header."""
-    return _draft(open_encoded(data), 2 * size, 4 * size)
+    return _draft(open_encoded(data), 2 * size, _DRAFT_FOR_TILES)
 
 
 def _visible(picture: Image.Image, data: bytes | None = None) -> tuple[Image.Image, str]:
@@ -193,20 +245,21 @@ def _contrast(frame: Image.Image) -> float:
     return float(np.asarray(small).std(axis=(0, 1)).mean())
 
 
-def _squashed(picture: Image.Image, size: int, resize_filter: str) -> "UInt8[np.ndarray, 'size size 3']":
-    resampling, longer_side = _steps(resize_filter)
-    if longer_side:
-        shorter_side = int(longer_side * min(picture.size) / max(picture.size))
-        shorter_side = max(1, shorter_side + shorter_side % 2)  # Even, as in transformers.
-        is_wide = picture.width >= picture.height
-        picture = picture.resize((longer_side, shorter_side) if is_wide else (shorter_side, longer_side), resampling)
-    return np.array(picture.resize((size, size), resampling))
+def _resized(picture: Image.Image, resizing: Resizing) -> "UInt8[np.ndarray, 'height width 3']":
+    size = resizing.size
+    rows, columns = resizing.grid(*picture.size) if resizing.tiles > 1 else (1, 1)
+    if resizing.longer_side:
+        picture = picture.resize(resizing.scaled(*picture.size), resizing.resampling)
+    box = _central_square(picture.size, size) if resizing.filter.endswith(" crop") else None
+    return np.array(picture.resize((columns * size, rows * size), resizing.resampling, box))
 
 
-def _steps(resize_filter: str) -> tuple[Image.Resampling, int]:
-    """Returns the filter, and the longer side after a first resizing. That is 0 if there is none."""
-    name, _, longer_side = resize_filter.partition(" via ")
-    return Image.Resampling[name.upper()], int(longer_side or 0)
+def _central_square(sides: tuple[int, int], size: int) -> tuple[float, float, float, float]:
+    """Returns the box that torchvision keeps when it scales the shorter side to `size` and crops the centre."""
+    scaled = [int(size * side / min(sides)) for side in sides]
+    left, top = (round((length - size) / 2) for length in scaled)
+    (width, height), (across, down) = sides, scaled
+    return left * width / across, top * height / down, (left + size) * width / across, (top + size) * height / down
 
 
 def _named(image: Any) -> tuple[Any, str]:
@@ -289,6 +342,8 @@ def _what_it_is(data: bytes) -> str:
 
 
 def describe_failure(error: Exception) -> str:
+    if isinstance(error, UnreadableImage):  # From the picture that a tile is cut from.
+        return error.cause
     if isinstance(error, FileNotFoundError):
         return "no such file"
     if isinstance(error, Image.DecompressionBombError):

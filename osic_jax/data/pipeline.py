@@ -5,6 +5,7 @@ what is trained on. Workers import this module: it must not open a JAX device.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,9 +22,10 @@ from osic_jax.data.feature_cache import CachedFeatures
 from osic_jax.data.images import UnreadableImage
 from osic_jax.data.packing import Packed, choose_buckets, pack
 from osic_jax.data.records import ImageSource, Record
+from osic_jax.data.tiles import by_picture, tile_mask
 from osic_jax.data.workers import worker_processes
 from osic_jax.errors import OsicError
-from osic_jax.model.inputs import ModelInput
+from osic_jax.model.inputs import ModelInput, Prompts
 from osic_jax.text.tokens import Tokenizer
 
 Item = TypeVar("Item")
@@ -49,26 +51,38 @@ class Inputs:
     """Makes a model's input for any of a list of images."""
 
     views: Sequence[Any]  # Each is `Pixels`, or each is `CachedFeatures`. The first is of the whole picture.
-    prompt_ids: Int[np.ndarray, "images K"] | None = None
-    prompt_mask: np.ndarray | None = None
+    prompts: Prompts | None = None
+    tile_starts: Int[np.ndarray, "images+1"] | None = None  # With these, the views hold tiles, an image's in a run.
 
     @property
     def is_cached(self) -> bool:
         return isinstance(self.views[0], CachedFeatures)
 
+    @functools.cached_property
+    def _most_tiles(self) -> int:
+        return 1 if self.tile_starts is None else int(np.diff(self.tile_starts).max())
+
     def load(self, indices: Sequence[int], seed: int | None = None, epoch: int = 0) -> ModelInput:
         """Training gives a `seed`. Then pixels may be augmented, and an image's views take turns, one an epoch."""
+        ids, mask = self.prompts.of(indices) if self.prompts else (None, None)
+        if self.tile_starts is None:
+            return ModelInput(*self._pictures(indices, seed, epoch), None, ids, mask)
+        runs = [range(*self.tile_starts[index : index + 2]) for index in indices]
+        present = tile_mask(list(map(len, runs)), self._most_tiles)
+        tiles = self._pictures(list(itertools.chain.from_iterable(runs)), seed, epoch)
+        pixels, features = jax.tree.map(lambda x: by_picture(x, present), tiles)
+        return ModelInput(pixels, features, present, ids, mask)
+
+    def _pictures(self, indices: Sequence[int], seed: int | None, epoch: int) -> tuple[Any, Any]:
+        """Returns pixels and None, or None and features."""
         views = [self.views[0 if seed is None else (seed + epoch + index) % len(self.views)] for index in indices]
-        ids, mask = jax.tree.map(lambda rows: rows[list(indices)], (self.prompt_ids, self.prompt_mask))
         if self.is_cached and len(self.views) == 1:  # One read of the cache, and no second copy.
-            return ModelInput(features=self.views[0].load(indices), prompt_ids=ids, prompt_mask=mask)
+            return None, self.views[0].load(indices)
         if self.is_cached:
             rows = [view.load([index]) for view, index in zip(views, indices, strict=True)]
-            features = [np.concatenate(sight) for sight in zip(*rows, strict=True)]
-            return ModelInput(features=features, prompt_ids=ids, prompt_mask=mask)
+            return None, [np.concatenate(sight) for sight in zip(*rows, strict=True)]
         seeds = [None if seed is None else (seed, epoch, index) for index in indices]
-        pixels = np.stack([view.load(*each) for view, *each in zip(views, indices, seeds, strict=True)])
-        return ModelInput(pixels=pixels, prompt_ids=ids, prompt_mask=mask)
+        return np.stack([view.load(*each) for view, *each in zip(views, indices, seeds, strict=True)]), None
 
 
 class EncodedCaptions:

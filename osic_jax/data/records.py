@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 SPLITS = ("train", "val", "test")
@@ -81,6 +81,25 @@ class Example:
     where: str = ""  # The file and line, for messages.
     name: str = ""  # What the data calls a picture that is not given by its name.
     row_id: int | str | None = None  # A bare `id` column, which may number the image or only the row.
+    prompt: str = ""  # What these captions answer, for a model that takes a prompt.
+
+
+class Answer(str):
+    """A caption that keeps its prompt, through every merge and split of the records."""
+
+    prompt: str
+
+    @classmethod
+    def to(cls, prompt: str, caption: str) -> str:
+        if not prompt:
+            return caption
+        answer = cls(caption)
+        answer.prompt = prompt
+        return answer
+
+
+def prompt_of(caption: str) -> str:
+    return caption.prompt if isinstance(caption, Answer) else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,11 +124,28 @@ class Record:
     check: ImageCheck | None = field(default=None, compare=False)  # None until the image has been decoded.
     is_extra: bool = field(default=False, compare=False)  # It is from `data.extra_train`.
     copies: tuple["Record", ...] = field(default=(), compare=False)  # Those that were merged into this one.
+    prompt: str = ""  # Of all its captions, once `by_prompt` has grouped them. Empty is the model's own.
 
     @property
     def digest(self) -> str:
         """The digest of its pixels. It is empty if the image was not decoded, or can't be."""
         return self.check.digest if self.check else ""
+
+
+def by_prompt(records: Iterable[Record]) -> list[Record]:
+    """Returns a record for each picture and prompt. Where a picture has several, their ids end in "|1", "|2"..."""
+    grouped = []
+    for record in records:
+        captions: dict[str, list[str]] = {}
+        for caption in record.captions:
+            captions.setdefault(prompt_of(caption), []).append(caption)
+        if not any(captions):
+            grouped.append(record)
+            continue
+        for number, prompt in enumerate(sorted(captions), 1):
+            own_id = record.id if len(captions) == 1 else f"{record.id}|{number}"
+            grouped.append(replace(record, id=own_id, captions=tuple(captions[prompt]), prompt=prompt, copies=()))
+    return grouped
 
 
 def captions_of(records: Iterable[Record]) -> list[str]:
@@ -146,6 +182,9 @@ class Dataset:
     @property
     def records(self) -> list[Record]:
         return [record for records in self.splits.values() for record in records]
+
+    def by_prompt(self) -> "Dataset":
+        return replace(self, splits={split: by_prompt(records) for split, records in self.splits.items()})
 
     @property
     def scored_split(self) -> str:

@@ -24,12 +24,13 @@ Member = tuple[Recipe, Mapping[str, Any]]
 
 def _share_an_input(one: Member, other: Member) -> bool:
     ours, theirs = BACKBONE.select(one[1]), BACKBONE.select(other[1])
-    alike = (one[0].backbone, one[0].prompt) == (other[0].backbone, other[0].prompt) and ours.keys() == theirs.keys()
+    reading = [(each.backbone, each.config.data.tiles, each.config.model.decoder.prompt) for each, _ in (one, other)]
+    alike = reading[0] == reading[1] and ours.keys() == theirs.keys()
     return alike and all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
 class Ensemble:
-    """Groups models by backbone and prompt. They share a tokenizer, and the first one says how they decode."""
+    """Groups models by backbone, tiles and prompt. They share a tokenizer, and the first one says how they decode."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         groups: list[list[Member]] = []
@@ -41,6 +42,10 @@ class Ensemble:
         # By group. Only the first of a group has the backbone's weights.
         self.recipes = [[recipe for recipe, _ in group] for group in groups]
         self.params = [[dict(params) for _, params in group] for group in groups]
+
+    def quantised(self, compute: Compute) -> list[list[Params]]:
+        """Returns `params` as a blueprint's `quantised` does."""
+        return jax.tree.map(lambda recipe, own: recipe.blueprint(compute).quantised(own), self.recipes, self.params)
 
     def binder(self, compute: Compute) -> Callable[[list[list[Params]]], "EnsembleModel"]:
         """Returns the function from `params` to a model, as a blueprint's `bind` is for a single one."""
@@ -84,10 +89,14 @@ class EnsembleModel:
         self.decoder = _MeanDecoder([model.decoder for group in models for model in group], special)
 
     def read(self, inputs: Sequence[ModelInput]) -> Encoded:
-        """`inputs` has one for each group, whose backbone then runs once. The context has one for each member."""
+        """`inputs` has one for each group, whose backbone then runs once unless it reads tiles.
+
+        The context has one for each member, and the rest is the first member's.
+        """
         members = []
         for models, shared in zip(self._models, inputs, strict=True):
-            sights = None if shared.pixels is None else models[0].sights(jnp.asarray(shared.pixels))
+            is_whole = shared.pixels is not None and shared.tile_mask is None
+            sights = models[0].sights(jnp.asarray(shared.pixels)) if is_whole else None
             for model in models:
                 own = shared
                 if sights is not None:
@@ -95,4 +104,4 @@ class EnsembleModel:
                         features=model.as_features(sights) if model.config.frozen_backbone else sights
                     )
                 members.append(model.read(own))
-        return Encoded(members[0].memory, [encoded.context for encoded in members])
+        return members[0]._replace(context=[encoded.context for encoded in members])

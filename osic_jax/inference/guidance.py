@@ -19,9 +19,9 @@ from osic_jax.console import warn
 from osic_jax.decoding.guide import Guide, Kind, Rules, WrittenText, write
 from osic_jax.errors import OsicError
 from osic_jax.runs.recipe import Recipe
-from osic_jax.text.captions import as_caption, shown_caption
+from osic_jax.text.captions import as_caption, shown_caption, within_limit
 from osic_jax.text.scripts import UNSPACED, WRITTEN_WORD, close_gaps
-from osic_jax.text.sentences import as_sentence
+from osic_jax.text.sentences import LINE_ENDINGS, MARKDOWN_MARKS, as_sentence
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import Tokenizer, check_text
 
@@ -109,14 +109,23 @@ def _padded(texts: Sequence[bytes], width: int) -> UInt8[np.ndarray, "rows width
 
 
 def _as_shown(words: Sequence[Word], shown: Sequence[str]) -> list[Word]:
-    """Gives the `shown` words their probabilities. They have brackets, commas and "'s" joined to them."""
+    """Gives the `shown` words their probabilities. They have commas and "'s" joined to them, and no Markdown."""
+    text = "".join(shown)
     ends = list(itertools.accumulate(map(len, shown)))
     probabilities = [1.0] * len(shown)
     at = 0
     for word, probability in words:
-        if (index := bisect.bisect(ends, at)) < len(shown):  # The rest followed a cut caption's last sentence.
+        first = None
+        for character in "".join(word.split()):
+            if text[at : at + 1] != character:
+                if character in MARKDOWN_MARKS:
+                    continue
+                at += text[at : at + 1] in LINE_ENDINGS
+            first = at if first is None else first
+            at += 1
+        # Words past the end followed a cut caption's last sentence.
+        if (index := bisect.bisect(ends, at if first is None else first)) < len(shown):
             probabilities[index] *= probability
-        at += len("".join(word.split()))
     return list(map(Word, shown, probabilities))
 
 
@@ -201,6 +210,15 @@ class Guidance:
         count = len(spelt) if cut else max(len(shown) - len(given), 0)
         confidence = min(math.exp(log_prob / (count + 1)), 1.0)
         return Caption(text, _as_shown(words, shown), cut, log_prob, confidence)
+
+    def by_word(
+        self, row: Int[np.ndarray, "L"], maps: Float[np.ndarray, "L T"]
+    ) -> list[tuple[str, Float[np.ndarray, "h h"]]]:
+        """Returns each word of a search's row, with the mean of its tokens' attention maps."""
+        words = self._tokenizer.spell(within_limit(row, self._tokenizer, self._max_words)[0])
+        by_word = np.split(maps, np.cumsum([size for _, size in words]))
+        side = math.isqrt(maps.shape[1])
+        return [(word, own.mean(0).reshape(side, side)) for (word, _), own in zip(words, by_word, strict=False)]
 
     def _continued(self, prefix: Prefix, text: str, first: Sequence[int], finished: bool) -> str:
         """Joins the prefix and the `text` that the model added. `first` holds that text's first token, if any."""

@@ -1,9 +1,11 @@
 """Captions in the forms that a spreadsheet, and our own readers, take: CSV rows and a text file beside a picture."""
 
+import contextlib
 import csv
 import errno
 import functools
 import io
+import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -34,33 +36,55 @@ def _is_free(file: Path) -> bool:
     return not os.path.lexists(file) or (file.is_file() and not file.read_bytes().strip(BLANK))
 
 
-def missing_sidecars(pictures: Sequence[str]) -> dict[str, Path]:
-    """Returns each picture that has no caption beside it yet, with the file to write. A blank file is no caption."""
+def sidecars_to_write(pictures: Sequence[str], overwrite: bool = False) -> dict[str, Path]:
+    """Returns each picture that has no caption beside it yet, with the file to write. A blank file is no caption.
+
+    With `overwrite`, the others come too, each with the file that holds its caption.
+    """
 
     @functools.cache
-    def survey(folder: Path) -> tuple[set[str], dict[str, str], Counter[str]]:
+    def survey(folder: Path) -> tuple[set[str], dict[str, Path], dict[str, str], Counter[str]]:
         names = list_folder(folder, quiet=True)[0]  # As training sees the folder, so without masks.
-        uncaptioned = set(names) - caption_files(folder, names).keys()
-        return uncaptioned, pairs(names, ".txt"), Counter(Path(n).stem.lower() for n in names if has_image_suffix(n))
+        stems = Counter(Path(name).stem.lower() for name in names if has_image_suffix(name))
+        return set(names), caption_files(folder, names), pairs(names, ".txt"), stems
 
-    missing = {}
+    files = {}
     for picture, path in zip(pictures, map(Path, pictures), strict=True):
-        uncaptioned, texts, stems = survey(path.parent)
-        # `dog.txt` would be read as the caption of both dog.jpg and dog.png.
-        name = f"{path.name}.txt" if stems[path.stem.lower()] > 1 else texts.get(path.name, f"{path.stem}.txt")
-        if not path.exists() or (path.name in uncaptioned and _is_free(path.with_name(name))):
-            missing[picture] = path.with_name(name)
-    for folder in sorted({file.parent for file in missing.values()}):
+        listed, captioned, texts, stems = survey(path.parent)
+        if stems[path.stem.lower()] > 1:  # `dog.txt` would be read as the caption of both dog.jpg and dog.png.
+            file = path.with_name(f"{path.name}.txt")
+        else:
+            file = captioned.get(path.name) or path.with_name(texts.get(path.name, f"{path.stem}.txt"))
+        is_missing = path.name not in captioned and _is_free(file)
+        if not path.exists() or (path.name in listed and (is_missing or (overwrite and path.name in captioned))):
+            files[picture] = file
+    for folder in sorted({file.parent for file in files.values()}):
         if folder.is_dir() and not os.access(folder, os.W_OK):
             raise OsicError(f"Can't write text files to {folder}. Use --csv, or caption a copy.")
-    return missing
+    return files
 
 
-def write_sidecar(file: Path, captions: Sequence[str]) -> bool:
+def _back_up(file: Path) -> None:
+    """Copies the file to `NAME.bak`, or else to the first free one of `NAME.2.bak`, `NAME.3.bak` and so on."""
+    content = file.read_bytes()
+    for number in itertools.count(1):
+        backup = file.with_name(f"{file.name}.bak" if number == 1 else f"{file.name}.{number}.bak")
+        with contextlib.suppress(FileExistsError), backup.open("xb") as copy:
+            copy.write(content)
+            copy.flush()
+            os.fsync(copy.fileno())
+            return
+
+
+def write_sidecar(file: Path, captions: Sequence[str], overwrite: bool = False) -> bool:
     """Writes one caption a line. Warns and returns False if the name is too long for the file system."""
+    text = "".join(" ".join(caption.split()) + "\n" for caption in captions)
     try:
         if _is_free(file):  # Someone may have written one since the start.
-            write_text(file, "".join(" ".join(caption.split()) + "\n" for caption in captions))
+            write_text(file, text)
+        elif overwrite and file.read_bytes() != text.encode(errors="backslashreplace"):
+            _back_up(file)
+            write_text(file, text)
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise

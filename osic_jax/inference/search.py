@@ -1,5 +1,6 @@
 """Puts the model under the decoding loops."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from osic_jax.config import Config
 from osic_jax.config.keys import SEED
+from osic_jax.console import warn
 from osic_jax.decoding.beam import beam_search
 from osic_jax.decoding.guide import Guide
 from osic_jax.decoding.policy import Decoded, DecodingTask
@@ -20,11 +22,12 @@ from osic_jax.inference.ensemble import EnsembleModel
 from osic_jax.model.decoder import DecoderLike
 from osic_jax.model.inputs import ModelInput
 from osic_jax.model.layers import Compute
-from osic_jax.model.osic import OSIC
+from osic_jax.model.osic import OSIC, Encoded
 from osic_jax.runs.recipe import Recipe
 from osic_jax.text.tokens import SpecialIds
 
 Bind = Callable[[Any], OSIC | EnsembleModel]  # From weights to a model, or to an ensemble.
+Inspect = Callable[[Any, Encoded, Decoded], Any]  # Of a model and what it made of a batch.
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,23 @@ class Draws(NamedTuple):
     seed: Int[ArrayLike, ""]
 
 
+@functools.cache  # So that it warns once.
+def int8_compute(device: Any) -> Compute:
+    if device.platform != "cpu":
+        warn("int8 is made for a CPU. On a GPU we have not timed it, and float16 is probably faster.")
+    elif jax.version.__version_info__ < (0, 12):
+        warn(
+            f"Under jax {jax.__version__}, int8 is slower than float32 on a CPU. It needs jax 0.12, which needs "
+            "Python 3.12 or newer: install osic-jax again under such a Python."
+        )
+    return Compute(int8=True)
+
+
 def inference_compute(config: Config, device: Any) -> Compute:
     """Returns how to compute captions. On a GPU `auto` is training's precision, so they share a feature cache."""
     asked = config.decode.precision
+    if asked == "int8":
+        return int8_compute(device)
     if asked == "auto" and device.platform != "cpu":
         asked = config.train.precision
     return Compute.on(device, choose_precision(asked, device))
@@ -87,21 +104,24 @@ def decoding_task(
     return DecodingTask(step, decoder.empty_cache(image, rows, length), shape, special)
 
 
-def make_search(bind: Bind, options: SearchOptions, sharding: Any = None) -> Any:
+def make_search(bind: Bind, options: SearchOptions, sharding: Any = None, inspect: Inspect | None = None) -> Any:
     """Returns a compiled `search(params, inputs) -> Decoded`, whose result has `sharding`.
 
-    It also takes a `guide`. It is beam search, unless it is given `draws`.
+    It also takes a `guide`. It is beam search, unless it is given `draws`. With `inspect`, it returns what that
+    makes of the search too.
     """
 
     def search(
         params: Any, inputs: ModelInput | list[ModelInput], guide: Guide | None = None, draws: Draws | None = None
-    ) -> Decoded:
+    ) -> Any:
         model: Any = bind(params)
-        context = model.read(inputs).context
-        task = decoding_task(model.decoder, context, options.special, options.max_tokens, options.beam_size)
+        encoded = model.read(inputs)
+        task = decoding_task(model.decoder, encoded.context, options.special, options.max_tokens, options.beam_size)
         if draws is None:
-            return beam_search(task, options.length_penalty, guide)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(draws.seed), draws.numbers)
-        return sample_nucleus(task, keys, draws.temperature, draws.top_p, guide)
+            decoded = beam_search(task, options.length_penalty, guide)
+        else:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(draws.seed), draws.numbers)
+            decoded = sample_nucleus(task, keys, draws.temperature, draws.top_p, guide)
+        return (decoded, inspect(model, encoded, decoded)) if inspect else decoded
 
     return compiled(search, out_shardings=sharding)

@@ -1,4 +1,4 @@
-"""What `--metrics` adds to the default scores: diversity, SPICE, CHAIR, and a user's own."""
+"""What `--metrics` adds to the default scores: diversity, SPICE, CHAIR, the match, and a user's own."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from osic_jax.config import is_code
+from osic_jax.config.sections import DEFAULT_MATCHER
 from osic_jax.console import say, warn
 from osic_jax.errors import OsicError
 from osic_jax.metrics.chair import Chair
@@ -23,6 +24,7 @@ _BUILT_IN = {
     "diversity": ("distinct_words", "novel_captions", "mean_length"),
     "spice": ("SPICE",),
     "chair": ("CHAIRs", "CHAIRi"),
+    "match": ("Match", "R@1", "CLIPScore", "RefCLIPScore"),
 }
 _TRIED = 2  # Images on which a user's metric is tried first.
 
@@ -43,7 +45,13 @@ class Record(Protocol):
 
 
 class ExtraMetrics:
-    def __init__(self, names: Sequence[str] = (), chair_objects: File = None, chair_synonyms: File = None) -> None:
+    def __init__(
+        self,
+        names: Sequence[str] = (),
+        chair_objects: File = None,
+        chair_synonyms: File = None,
+        match_model: File = None,
+    ) -> None:
         """Raises for a metric that is unknown, can't be imported or lacks its files."""
         self.names = list(names)
         self._built_in = {name.lower(): name for name in names if not is_code(name)}  # With the spelling given.
@@ -64,6 +72,16 @@ class ExtraMetrics:
                 "CHAIR needs all three of --metrics chair, --chair-objects with COCO's instances (a .json file), "
                 "and --chair-synonyms with the list that Rohrbach et al. published."
             )
+        self._matcher = None
+        self.match_model: str | None = None  # As the scores name it.
+        if "match" in self._built_in:
+            from osic_jax.metrics.match import open_matcher  # The other metrics need no JAX.
+
+            name = os.fspath(match_model or DEFAULT_MATCHER)
+            self._matcher = open_matcher(name)
+            self.match_model = Path(name).resolve().name if os.path.isdir(name) else name
+        elif match_model:
+            raise OsicError("--match-model needs --metrics match.")
 
     def try_on(self, records: Sequence[Record]) -> None:
         """Tries the metrics, so that a fault shows before slow work. A user's own get two images."""
@@ -76,6 +94,8 @@ class ExtraMetrics:
                 )
         if self._chair:
             _labels(self._chair, records)
+        if self._matcher:
+            self._matcher.require_its_language(list(chain.from_iterable(references)), "references")
         few = references[:_TRIED]
         measure_own(self._own, [texts[0] for texts in few], few, [record.image for record in records[:_TRIED]])
 
@@ -100,8 +120,13 @@ class ExtraMetrics:
         if self._chair:
             for name, tally in self._chair.score(captions, references, _labels(self._chair, records)).items():
                 add(name, tally)
-        gave = {name: list(_BUILT_IN[key]) for key, name in self._built_in.items()}
         images = [record.image for record in records]
+        if self._matcher:
+            for name, tally in self._matcher.score(captions, references, images).items():
+                add(name, tally)
+            scores["match_model"] = self.match_model
+            scores["notes"] = [*scores["notes"], f"The match is judged by {self.match_model}."]
+        gave = {name: [each for each in _BUILT_IN[key] if each in scores] for key, name in self._built_in.items()}
         for metric, measured in measure_own(self._own, captions, references, images, taken=scores).items():
             gave[metric] = list(measured)
             for name, value in measured.items():

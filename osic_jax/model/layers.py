@@ -7,7 +7,7 @@ words, V vocabulary, H heads, d head width. A `key` of None means evaluation: no
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from osic_jax.model.kernels import half_precision
 from osic_jax.model.kernels.fused_attention import fused_attention
+from osic_jax.model.kernels.int8 import Int8Linear
 from osic_jax.model.kernels.normalise import softmax
 from osic_jax.model.kernels.products import batched_product, bfloat16_product
 
@@ -35,12 +36,13 @@ MASKED = -1e9  # Finite, so that a row with nothing to attend to gives no NaN.
 
 @dataclass(frozen=True)
 class Compute:
-    """How to compute. None of it changes the parameters, so one checkpoint serves every setting."""
+    """How to compute. One checkpoint serves every setting."""
 
     dtype: str = "float32"  # Of products and activations. Parameters, and the sums in norms and softmax, stay float32.
     remat: bool = False  # Recompute each backbone block in the backward pass.
     pallas: bool = False  # The backbone's attention runs in our own kernel.
     bfloat16_products: bool = False  # For a CPU: the linear layers round their factors, and the rest stays float32.
+    int8: bool = False  # For inference: the pretrained linear layers, whose weights `Blueprint.quantised` converts.
 
     @classmethod
     def on(cls, device: Any, precision: str) -> "Compute":
@@ -48,6 +50,13 @@ class Compute:
         if device.platform == "cpu" and precision == "bfloat16":
             return cls(bfloat16_products=True)
         return cls(precision)
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.int8 else "bfloat16" if self.bfloat16_products else self.dtype
+
+    def without_int8(self) -> "Compute":
+        return replace(self, int8=False)
 
 
 class Linear(nnx.Linear):
@@ -68,9 +77,17 @@ _xavier = jax.jit(nnx.initializers.xavier_uniform(), static_argnums=(1, 2))
 
 
 def linear(
-    inputs: int, outputs: int, compute: Compute, rngs: nnx.Rngs, bias: bool = True, pretrained: bool = False
-) -> nnx.Linear:
-    """A `pretrained` one is spared drawing weights that will be replaced."""
+    inputs: int,
+    outputs: int,
+    compute: Compute,
+    rngs: nnx.Rngs,
+    bias: bool = True,
+    pretrained: bool = False,
+    has_outliers: bool = False,
+) -> nnx.Linear | Int8Linear:
+    """A `pretrained` one is spared drawing weights that will be replaced. `has_outliers` is said of its inputs."""
+    if compute.int8:
+        return Int8Linear(inputs, outputs, bias, has_outliers)
     start = nnx.initializers.zeros if pretrained else _xavier
     layer = BFloat16Linear if compute.bfloat16_products else Linear
     return layer(inputs, outputs, use_bias=bias, dtype=compute.dtype, kernel_init=start, rngs=rngs)

@@ -28,7 +28,6 @@ from osic_jax.model.protocols import BackboneConfig, LanguageModelConfig
 from osic_jax.model.user_modules import UserDecoder, UserEmbedding, UserRefiner, teacher_forced
 
 Sights = Sequence[Float[Array, "B h h c"]]
-_LARGE_SIDE = 512  # One such picture's activations fill a CPU's cache.
 
 
 class Encoded(NamedTuple):
@@ -125,24 +124,20 @@ class OSIC(nnx.Module):
     def __init__(self, config: OSICConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.backbone = config.backbone.build(compute, rngs)
+        head = compute.without_int8()
         pretrained = config.language_model and config.language_model.build_embedding(
-            config.backbone.sights[-1], config.embedding_options, config.lora_rank, compute, rngs
+            config.backbone.sights[-1], config.embedding_options, config.lora_rank, head, rngs
         )
-        self.embedding: Any = pretrained or _embedding(config, compute, rngs)
-        self.refiners = nnx.List([_refiner(config, compute, rngs) for _ in range(config.ddr_layers)])
+        self.embedding: Any = pretrained or _embedding(config, head, rngs)
+        self.refiners = nnx.List([_refiner(config, head, rngs) for _ in range(config.ddr_layers)])
         self.memory_norm = jax.nn.identity if pretrained else LayerNorm(config.width)
-        self.decoder: Any = _decoder(config, compute, rngs)
+        self.decoder: Any = _decoder(config, compute if config.language_model else head, rngs)
 
     def sights(self, images: UInt8[Array, "B S S 3"], key: DropoutKey = None) -> list[Float[Array, "B h h c"]]:
         backbone = self.config.backbone
         return self.backbone((images / 255 - jnp.array(backbone.mean)) / jnp.array(backbone.std), key)
 
     def features(self, images: UInt8[Array, "B S S 3"]) -> list[Float[Array, "B h h c"]]:
-        # Only under a language model: any other may go to ONNX, which has no such loop.
-        is_large = self.config.language_model and self.config.backbone.image_size >= _LARGE_SIDE
-        if is_large and jax.default_backend() == "cpu":
-            each = jax.lax.map(lambda image: self.as_features(self.sights(image)), images[:, None])
-            return [sight[:, 0] for sight in each]
         return self.as_features(self.sights(images))
 
     def as_features(self, sights: Sights) -> list[Float[Array, "B h h c"]]:
@@ -157,10 +152,10 @@ class OSIC(nnx.Module):
     def read(self, inputs: ModelInput, key: DropoutKey = None, patch_dropout: PatchDropout | None = None) -> Encoded:
         """Encodes the pictures. Every caller enters the model here. Training gives a `key`, for dropout."""
         backbone_key, embedding_key, *refiner_keys = split(key, 2 + len(self.refiners))
-        sights: Any = inputs.features
-        if sights is None:
-            pixels = jnp.asarray(inputs.pixels)
-            sights = self.features(pixels) if self.config.frozen_backbone else self.sights(pixels, backbone_key)
+        sights = self._sights_by_tile(inputs, backbone_key)
+        tiles = 1 if inputs.tile_mask is None else jnp.shape(inputs.tile_mask)[1]
+        if patch_dropout and tiles > 1:
+            patch_dropout = patch_dropout._replace(keys=patch_dropout.keys.repeat(tiles))
 
         # DMSE and DDR work on any set of patches. Other parts may count on the whole grid.
         drops_first = self.config.embedding == "dmse" and not is_code(self.config.ddr_mode)
@@ -174,10 +169,29 @@ class OSIC(nnx.Module):
         if patch_dropout and not drops_first:
             patches = patch_dropout.draw(x.shape[1])
             x = patch_tokens(x, patches)
-        if inputs.token_mask is not None and patches is not None:
-            inputs = inputs._replace(token_mask=jnp.take_along_axis(inputs.token_mask, patches, axis=1))
         memory = self.memory_norm(x)
+        if tiles > 1:
+            memory = memory.reshape(-1, tiles * memory.shape[1], memory.shape[2])
         return Encoded(memory, self.decoder.read(memory, inputs), (sights, embedded, x))
+
+    def _sights_by_tile(self, inputs: ModelInput, key: DropoutKey) -> Any:
+        """Returns the sights, with every tile of every picture along their first axis."""
+        pixels, features, mask = jax.tree.map(jnp.asarray, (inputs.pixels, inputs.features, inputs.tile_mask))
+        if mask is not None:
+            pixels, features = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (pixels, features))
+        if features is not None:
+            return features
+        if not self.config.frozen_backbone:
+            return self.sights(pixels, key)
+        if mask is None or (mask.shape[1] == 1 and jax.default_backend() != "cpu"):
+            return self.features(pixels)
+
+        # In turn, so that padding costs nothing and memory is that of one tile. That also suits a CPU's cache.
+        blank = [jnp.zeros((1, *shape), jnp.float16) for shape in self.config.feature_shapes]
+        each = jax.lax.map(
+            lambda tile: jax.lax.cond(tile[0], self.features, lambda _: blank, tile[1]), (mask.ravel(), pixels[:, None])
+        )
+        return [sight[:, 0] for sight in each]
 
     def logits(
         self,

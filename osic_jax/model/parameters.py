@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from osic_jax.model.kernels.int8 import quantise
+
 Params = dict[str, Array]
 Value = TypeVar("Value")
 Module = TypeVar("Module", bound=nnx.Module)
@@ -130,6 +132,15 @@ class Blueprint(Generic[Module]):
 
     def paths(self, role: Role) -> set[str]:
         return {path for path, found in self.roles.items() if found is role}
+
+    def quantised(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the parameters with the kernels of any `Int8Linear` in 8 bits, and their scales beside them."""
+        kernels = (path for path, like in _leaves(self._traced[1]).items() if like.dtype == jnp.int8)
+        params = dict(params)
+        for path in kernels:
+            if path in params and params[path].dtype != jnp.int8:
+                params[path], params[path.removesuffix("kernel") + "scales"] = quantise(params[path])
+        return params
 
     @property
     def keys_taken(self) -> int:

@@ -62,6 +62,12 @@ class LanguageModelConfig(Protocol):
     def activations_per_token(self) -> int:
         """How many numbers the backward pass keeps for a token."""
 
+    def tile_marks(self, rows: int, columns: int) -> str | None:
+        """Returns the text of a grid of tiles, which comes before the whole picture. None if it reads no tiles.
+
+        `chat.IMAGE` stands for each tile's tokens.
+        """
+
     def build_embedding(
         self, sight: tuple[int, int], options: Options, lora_rank: int, compute: Compute, rngs: nnx.Rngs
     ) -> nnx.Module | None:

@@ -7,10 +7,11 @@ from typing import Any
 
 from osic_jax.config import BackboneOptions, is_code
 from osic_jax.errors import OsicError
+from osic_jax.files import expand_home
 from osic_jax.model.protocols import BackboneConfig
 from osic_jax.pretrained.family import config_from
-from osic_jax.pretrained.locate import PretrainedFiles, locate_pretrained, locate_settings
-from osic_jax.pretrained.reading import Weights, read_config, read_weights
+from osic_jax.pretrained.locate import PretrainedFiles, locate_pretrained, locate_settings, refuse_adapter
+from osic_jax.pretrained.reading import LowRank, Weights, read_config, read_weights
 from osic_jax.pretrained.registry import BACKBONES
 from osic_jax.pretrained.user_backbone import UserBackboneConfig, starting_user_backbone, stored_user_backbone
 from osic_jax.pretrained.vit.tower import with_grid
@@ -30,6 +31,7 @@ def starting_backbone(options: BackboneOptions) -> tuple[BackboneConfig, Weights
             raise OsicError("model.backbone.grid is for the built-in ViTs. Your own takes model.backbone.options.")
         return starting_user_backbone(options)
     if options.pretrained:
+        refuse_adapter(expand_home(options.name))
         return load_pretrained(options.name, options.image_size, options.grid)
     return with_grid(architecture_named(options.name, options.image_size), options.grid), {}
 
@@ -51,10 +53,12 @@ def describe_pretrained(name: str, grid: int = 0) -> BackboneConfig:
     return with_grid(read_config(name, locate_settings(name), BACKBONES.values(), _OFFER, 0, {})[1], grid)
 
 
-def load_pretrained(name: str, image_size: int = 0, grid: int = 0) -> tuple[BackboneConfig, Weights]:
+def load_pretrained(
+    name: str, image_size: int = 0, grid: int = 0, to_merge: LowRank | None = None
+) -> tuple[BackboneConfig, Weights]:
     family, config, _ = read_config(name, locate_settings(name), BACKBONES.values(), _OFFER, image_size, {})
     config = with_grid(config, grid)
-    return read_weights(name, locate_pretrained(name).weights, family, config)
+    return read_weights(name, locate_pretrained(name).weights, family, config, to_merge)
 
 
 def convert_pretrained(name: str, files: PretrainedFiles, image_size: int = 0) -> tuple[BackboneConfig, Weights]:

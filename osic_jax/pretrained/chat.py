@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from osic_jax.errors import OsicError
 from osic_jax.pretrained.settings import Settings, read_settings
-from osic_jax.text.chat import Chat, ChatTokenizer, shared_start
+from osic_jax.text.chat import IMAGE, Chat, ChatTokenizer, shared_start
 from osic_jax.text.subwords import read_tokenizer
 from osic_jax.text.tokens import check_text
 
@@ -20,7 +20,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")  # In the order that transformers reads them.
 
 # Stand-ins, by which we find where the template puts each text.
-_PROMPT, _CAPTION, _PICTURE = "PROMPT-HERE", "CAPTION-HERE", "<image>"
+_PROMPT, _CAPTION = "PROMPT-HERE", "CAPTION-HERE"
 # For a model that was not tuned on conversations.
 _NO_TEMPLATE = "{{ bos_token }}{{ messages[0].content }}\n{% if messages[1] %}{{ messages[1].content }}{{ eos_token }}{% endif %}"  # noqa: E501  # fmt: skip
 
@@ -53,7 +53,7 @@ def _template(folder: Path, settings: Settings) -> str:
     return template
 
 
-def _special_texts(settings: Settings) -> dict[str, Any]:
+def special_texts(settings: Settings) -> dict[str, Any]:
     """Returns `bos_token`, `eos_token` and the like, which a template may use."""
     marks = {name: mark for name, mark in settings.items() if name.endswith("_token") and mark}
     return {name: mark.get("content") if isinstance(mark, dict) else mark for name, mark in marks.items()}
@@ -61,7 +61,7 @@ def _special_texts(settings: Settings) -> dict[str, Any]:
 
 def _conversation(template: str, settings: Settings, marks: Marks) -> tuple[str, str]:
     """Returns the text up to where the model takes over, and the text with its answer."""
-    question: Any = _PICTURE + _PROMPT
+    question: Any = IMAGE + _PROMPT
     answer: Any = _CAPTION
     if marks:
         question = [{"type": "image"}, {"type": "text", "text": _PROMPT}]
@@ -69,7 +69,7 @@ def _conversation(template: str, settings: Settings, marks: Marks) -> tuple[str,
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     extensions = [_GenerationTag, jinja2.ext.loopcontrols]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    names = {"bos_token": "", "eos_token": "", "strftime_now": time.strftime} | _special_texts(settings)
+    names = {"bos_token": "", "eos_token": "", "strftime_now": time.strftime} | special_texts(settings)
     try:
         compiled = environment.from_string(template, names)
         return compiled.render(messages=messages[:1], add_generation_prompt=True), compiled.render(messages=messages)
@@ -85,7 +85,7 @@ def _chat(inner: tokenizers.Tokenizer, asked: str, answered: str, marks: Marks, 
         whole = ids(context + text)
         return whole[shared_start(whole, ids(context)) :]
 
-    before, found, after = asked.partition(_PICTURE + _PROMPT)
+    before, found, after = asked.partition(IMAGE + _PROMPT)
     lead, _, ending = answered.removeprefix(asked).partition(_CAPTION)
     after_prompt = ids_after(_PROMPT, after)
     special = {i: token.content for i, token in inner.get_added_tokens_decoder().items() if token.special}
@@ -135,6 +135,6 @@ def chat_tokenizer(folder: Path, size: int, marks: Marks) -> ChatTokenizer:
 
     # A processor, unlike a tokenizer's apply_chat_template, adds the first token if the template doesn't.
     marked = inner.encode(_PROMPT)
-    writes_bos = asked.startswith(str(_special_texts(settings).get("bos_token")))
+    writes_bos = asked.startswith(str(special_texts(settings).get("bos_token")))
     bos = marked.ids[: marked.special_tokens_mask.index(0)] if marks and not writes_bos else []
     return ChatTokenizer(inner, _chat(inner, asked, answered, marks, tuple(bos)), size)

@@ -10,6 +10,8 @@ from osic_jax.pretrained.settings import Settings
 from osic_jax.pretrained.tensors import Tensors
 
 Fields = Mapping[str, Any]  # Arguments of a family's config.
+# By the path of one of our LoRA terms, and by layer: transformers' linear maps that it spans, with their outputs.
+LoraSites = dict[str, list[dict[str, int]]]
 
 
 def _as_they_are(config: Any, tensors: Tensors) -> None:
@@ -34,9 +36,25 @@ class BackboneFamily:
     resize: Callable[[Any, int], Any] = lambda config, size: dataclasses.replace(config, image_size=size)
     # The hub id or folder to load where the user names none.
     weights: str = ""
+    # As `resize`, for the size that the weights' own files state, if more sizes can work there.
+    resize_as_stated: Callable[[Any, int], Any] | None = None
 
     def at_size(self, config: Any, image_size: int) -> Any:
         return config if image_size in (0, config.image_size) else self.resize(config, image_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DualEncoderFamily(BackboneFamily):
+    """A backbone whose files also hold a text tower, so that it can tell how well a caption fits a picture."""
+
+    # The text tower's config in a config.json.
+    describe_text: Callable[[Settings], Any]
+    # Makes what pools the backbone's tokens, from the two towers' configs, a `Compute` and `Rngs`.
+    pooling: Callable[..., Any]
+    # Moves the tensors of the pooling, of the text tower and of the logit. It gets the text tower's config.
+    convert_rest: Callable[[Any, Tensors], None]
+    # Whether CLIPScore is defined by it. It then sees a picture's central square, as that score's authors had it.
+    gives_clipscore: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +77,8 @@ class VisionLanguageFamily:
     language_model: LanguageModelFamily
     # The config keys that put the parts into our slots, from a config.json and the tower's config.
     slots: Callable[[Settings, Any], Mapping[str, Any]]
+    # Where our LoRA terms are in transformers' model, from the language model's config.
+    lora_sites: Callable[[Any], LoraSites]
 
 
 def check_image_size(image_size: int, step: int, largest: int) -> None:

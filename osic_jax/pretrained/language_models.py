@@ -10,10 +10,10 @@ from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
 from osic_jax.model.protocols import LanguageModelConfig
 from osic_jax.pretrained.chat import TEMPLATE_FILES, TOKENIZER_FILES, chat_tokenizer
-from osic_jax.pretrained.family import LanguageModelFamily, config_from
-from osic_jax.pretrained.hub import HubError, fetch, fetch_if_there, is_hub_id
-from osic_jax.pretrained.locate import ADAPTER_CONFIG, has_cached_weights, refuse_adapter
-from osic_jax.pretrained.reading import Weights, opened_tensors
+from osic_jax.pretrained.family import LanguageModelFamily, LoraSites, config_from
+from osic_jax.pretrained.hub import HubError, fetch_if_there
+from osic_jax.pretrained.locate import ADAPTER_CONFIG, folder_with, has_cached_weights, refuse_adapter
+from osic_jax.pretrained.reading import LowRank, Weights, opened_tensors
 from osic_jax.pretrained.registry import LANGUAGE_MODELS, TEXT_ONLY, VISION_LANGUAGE
 from osic_jax.pretrained.settings import Settings, read_settings, require
 from osic_jax.text.chat import ChatTokenizer
@@ -25,20 +25,9 @@ class LanguageModel(NamedTuple):
     settings: Settings  # Its config.json.
 
 
-def _folder_with(name: str, files: Sequence[str]) -> Path:
-    """Returns the folder that has these files: `name` itself, or its snapshot in the hub's cache."""
-    if not (folder := expand_home(name)).is_dir():
-        if not is_hub_id(name):
-            raise OsicError("It is neither a folder nor a hub id.")
-        return fetch(name, files)[0].parent
-    if missing := [file for file in files if not (folder / file).is_file()]:
-        raise OsicError(f"Its folder has no {' and no '.join(missing)}.")
-    return folder
-
-
 def _tokenizer_folder(name: str) -> Path:
     """Returns the folder that has the tokenizer, any chat template and any adapter's config."""
-    folder = _folder_with(name, TOKENIZER_FILES)
+    folder = folder_with(name, TOKENIZER_FILES)
     if expand_home(name).is_dir():
         return folder
     if not has_cached_weights(name):
@@ -54,14 +43,15 @@ def _tokenizer_folder(name: str) -> Path:
 def _open(name: str, types: Mapping[str, Any], offer: str) -> LanguageModel:
     """Reads all but the weights, so a model that is not of these `types` is refused before they download."""
     try:
-        settings = read_settings(_folder_with(name, ["config.json"]) / "config.json")
+        settings = read_settings(folder_with(name, ["config.json"]) / "config.json")
         if (kind := settings.get("model_type")) not in list(types):
             raise OsicError(f"It is of type {kind!r:.80}.")
         require(settings, quantization_config=None)
         family = LANGUAGE_MODELS[str(kind)]
         config, size = family.describe(settings)
         folder = _tokenizer_folder(name)
-        refuse_adapter(folder)
+        if kind in TEXT_ONLY:
+            refuse_adapter(folder)
         return LanguageModel(config, chat_tokenizer(folder, size, family.picture_marks), settings)
     except HubError as error:
         raise OsicError(f"Could not get the language model {name}, and no folder has that name. {error}") from error
@@ -90,12 +80,22 @@ def _family_of(config: LanguageModelConfig) -> tuple[str, LanguageModelFamily]:
 
 
 def read_language_model(
-    name: str, files: Sequence[Path], config: LanguageModelConfig, shapes: Mapping[str, tuple[int, ...]]
+    name: str,
+    files: Sequence[Path],
+    config: LanguageModelConfig,
+    shapes: Mapping[str, tuple[int, ...]],
+    to_merge: LowRank | None = None,
 ) -> Weights:
     """Returns the weights that its files hold, by their paths in the whole model. They must have `shapes`."""
-    with opened_tensors(name, files) as tensors:
+    with opened_tensors(name, files, to_merge) as tensors:
         _family_of(config)[1].convert(config, tensors)
     return tensors.finish(shapes)
+
+
+def lora_sites(config: LanguageModelConfig) -> LoraSites:
+    """Returns where our LoRA is in transformers' model. It is empty unless that is a vision-language model."""
+    family = VISION_LANGUAGE.get(_family_of(config)[0])
+    return family.lora_sites(config) if family else {}
 
 
 def language_model_to_json(config: Any) -> dict[str, Any]:

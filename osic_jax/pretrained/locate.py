@@ -60,15 +60,30 @@ def locate_pretrained(name: str, revision: str | None = None, option: str = FOLD
     return PretrainedFiles(_with_preprocessor(config), weights)
 
 
+def folder_with(name: str, files: Sequence[str]) -> Path:
+    """Returns the folder that has these files: `name` itself, or its snapshot in the hub's cache."""
+    if not (folder := expand_home(name)).is_dir():
+        if not is_hub_id(name):
+            raise OsicError("It is neither a folder nor a hub id.")
+        return fetch(name, files)[0].parent
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise OsicError(f"Its folder has no {' and no '.join(missing)}.")
+    return folder
+
+
 def has_cached_weights(name: str) -> bool:
     return is_cached(name, _WEIGHTS) or is_cached(name, _SHARD_INDEX)
 
 
+def has_weights(folder: Path) -> bool:
+    return (folder / _CONFIG).is_file() and any((folder / file).is_file() for file in (_WEIGHTS, _SHARD_INDEX))
+
+
 def refuse_adapter(folder: Path) -> None:
-    """Raises if the folder has a PEFT adapter, which would otherwise be ignored."""
+    """Raises if the folder of a backbone or of a language model has a PEFT adapter, which would be ignored."""
     if (folder / ADAPTER_CONFIG).is_file():
         raise OsicError(
-            f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), and adapters can't be loaded yet. "
+            f"{folder} holds a PEFT adapter ({ADAPTER_CONFIG}), which loads only for a whole vision-language model. "
             "Merge it with PEFT's merge_and_unload(), and save the result to a new folder."
         )
 
@@ -77,7 +92,6 @@ def _folder(name: str) -> Path | None:
     folder = expand_home(name)
     if not (name and os.path.isdir(folder)):
         return None
-    refuse_adapter(folder)
     _require_files(name, folder, [_CONFIG, _SHARD_INDEX if (folder / _SHARD_INDEX).is_file() else _WEIGHTS])
     return folder
 

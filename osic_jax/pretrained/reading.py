@@ -21,9 +21,9 @@ from osic_jax.pretrained.settings import (
     resize_filter,
 )
 from osic_jax.pretrained.tensors import Tensors
-from osic_jax.pretrained.vit import tower
 
 Weights = dict[str, np.ndarray]
+LowRank = dict[str, Any]  # By a tensor's name, two matrices whose product is to be added to its transpose.
 
 
 def read_config(
@@ -51,32 +51,47 @@ def read_config(
         raise OsicError(f"The backbone {name} can't be loaded. {error}\n{offer}") from error
     if stated and image_size in (0, stated):
         with contextlib.suppress(OsicError):  # PyTorch pads what doesn't fit a Swin. The architecture's size does fit.
-            is_vit = family.resize is tower.resize
-            config = tower.at_any_size(config, stated) if is_vit else family.at_size(config, stated)
+            config = (family.resize_as_stated or family.at_size)(config, stated)
     return family, family.at_size(config, image_size), named_filter
 
 
 @contextlib.contextmanager
-def opened_tensors(name: str, files: Sequence[Path]) -> Iterator[Tensors]:
+def opened_tensors(name: str, files: Sequence[Path], to_merge: LowRank | None = None) -> Iterator[Tensors]:
+    """A tensor that is in `to_merge` gains its term as it is read, and its entry is removed."""
+
+    def read(tensor: str) -> np.ndarray:
+        value = holders[tensor].get_tensor(tensor)
+        if not to_merge or tensor not in to_merge:
+            return value
+        down, up = to_merge[tensor]
+        if value.shape != (up.shape[1], len(down)):
+            return value
+        del to_merge[tensor]
+        return value.astype(np.float32) + (down @ up).T
+
     with contextlib.ExitStack() as stack:
         holders: dict[str, Any] = {}  # Each tensor's open file.
         for file in files:
             try:
-                opened = stack.enter_context(safetensors.safe_open(file, "numpy"))
+                opened = stack.enter_context(
+                    safetensors.safe_open(file, "numpy", backend="pread")
+                )  # A mapped file would count twice in memory.
             except (OSError, safetensors.SafetensorError) as error:
                 raise OsicError(f"{file} is damaged or unreadable ({error}). Download it again.") from error
             if repeated := holders.keys() & opened.keys():
                 raise OsicError(f"{file} holds {min(repeated)}, and so does another shard. Download them again.")
             holders |= dict.fromkeys(opened.keys(), opened)
         try:
-            yield Tensors(name, holders, lambda tensor: holders[tensor].get_tensor(tensor))
+            yield Tensors(name, holders, read)
         except safetensors.SafetensorError as error:
             raise OsicError(f"The weights in {name} are unreadable ({error}). Download them again.") from error
 
 
-def read_weights(name: str, files: Sequence[Path], family: BackboneFamily, config: Any) -> tuple[Any, Weights]:
+def read_weights(
+    name: str, files: Sequence[Path], family: BackboneFamily, config: Any, to_merge: LowRank | None = None
+) -> tuple[Any, Weights]:
     """A missing, surplus or misshapen tensor is an error."""
-    with opened_tensors(name, files) as tensors:
+    with opened_tensors(name, files, to_merge) as tensors:
         config = family.convert(config, tensors) or config
     shapes = Blueprint(lambda rngs: config.build(Compute(), rngs)).shapes
     return config, tensors.finish({path: like.shape for path, like in shapes.items()})

@@ -51,9 +51,10 @@ class Tensors:
     def kernel(self, *theirs: str, equal_outputs: bool = True) -> Float[np.ndarray, "inputs outputs"]:
         """Joins linear layers side by side, as queries, keys and values are. They keep their stored type."""
         weights = [self.take_as_stored(f"{name}.weight", 2) for name in theirs]
-        if len({(weight.shape if equal_outputs else weight.shape[1], weight.dtype) for weight in weights}) > 1:
-            raise self.error(f"{', '.join(theirs)} differ in shape or type")
-        joined = np.concatenate(weights)
+        if len({weight.shape if equal_outputs else weight.shape[1] for weight in weights}) > 1:
+            raise self.error(f"{', '.join(theirs)} differ in shape")
+        is_mixed = len({weight.dtype for weight in weights}) > 1  # As where an adapter was merged into one.
+        joined = np.concatenate([weight.astype(np.float32) for weight in weights] if is_mixed else weights)
         # As integers, which NumPy moves much faster than bfloat16.
         return np.ascontiguousarray(joined.view(f"u{joined.itemsize}").T).view(joined.dtype)
 

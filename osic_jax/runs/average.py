@@ -22,7 +22,7 @@ def _check_shape(first: TrainedModel, other: TrainedModel) -> None:
     )
     theirs = dataclasses.replace(theirs, backbone=other.recipe.backbone)
     differing = [name for name, value in vars(ours).items() if value != getattr(theirs, name)]
-    if first.recipe.prompt != other.recipe.prompt:
+    if first.recipe.config.model.decoder.prompt != other.recipe.config.model.decoder.prompt:
         differing.append("prompt")
     if differing:
         raise OsicError(

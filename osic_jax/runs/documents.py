@@ -14,6 +14,7 @@ from osic_jax.errors import OsicError
 from osic_jax.files import write_json
 from osic_jax.pretrained.backbones import backbone_from_json, backbone_to_json
 from osic_jax.pretrained.language_models import language_model_from_json, language_model_to_json
+from osic_jax.runs.familiar import Familiar
 from osic_jax.runs.migrations import FORMAT_VERSION, migrate_config, migrate_document
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained_on import TrainedOn
@@ -106,11 +107,12 @@ def read_recipe(folder: Path, trust: Trust) -> Recipe:
         backbone = backbone_from_json(stored["backbone"], config.model.backbone)
         is_pretrained = config.model.decoder.is_pretrained
         language_model = language_model_from_json(stored["language_model"]) if is_pretrained else None
-    return Recipe(config, backbone, tokenizer, data, _read_trained_on(folder / TRAINED_ON), language_model)
+        familiar = Familiar.from_json(stored["familiar"], backbone.sights[-1][1]) if stored.get("familiar") else None
+    return Recipe(config, backbone, tokenizer, data, read_trained_on(folder), language_model, familiar)
 
 
-def _read_trained_on(file: Path) -> TrainedOn:
-    if not file.exists():
+def read_trained_on(folder: Path) -> TrainedOn:
+    if not (file := folder / TRAINED_ON).exists():
         return TrainedOn()
     stored = read_document(file)
     with parsing(file):
@@ -129,6 +131,8 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
     content = {"config": nest(recipe.config.values), "backbone": backbone_to_json(recipe.backbone), "data": recipe.data}
     if recipe.language_model:
         content["language_model"] = language_model_to_json(recipe.language_model)
+    if recipe.familiar:
+        content["familiar"] = recipe.familiar.to_json()
     write_document(folder / "config.json", {**content, "vocabulary_digest": _digest(tokenizer)})
     write_document(folder / "vocab.json", tokenizer)
     write_trained_on(folder, recipe.trained_on)

@@ -4,7 +4,8 @@ Format 2 added config keys, components, sub-words, a backbone's pixel statistics
 Format 3 added config keys, language models, the pictures that were trained on, a backbone's resizing filter, and each
 image's share of the added scores. It also keeps frozen weights in a file of their own, and renames a checkpoint's live
 weights.
-Format 4 added config keys, the score that ranks a checkpoint, perceptual hashes, and the settings of stored scores.
+Format 4 added config keys, the score that ranks a checkpoint, perceptual hashes, the settings of stored scores,
+and the spread of the training pictures' features.
 It has no cuDNN attention, and frozen weights keep the type that they came in.
 
 A config key or a backbone's field that a file lacks takes its default, which is what the older release did.
@@ -53,8 +54,9 @@ def migrate_document(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_config(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replaces cuDNN's attention, which computed the same as XLA's."""
-    return dict(values) | ({"train.attention": "xla"} if values.get("train.attention") == "cudnn" else {})
+    """Older releases read no prompts from the data. Their cuDNN attention computed the same as XLA's."""
+    attention = {"train.attention": "xla"} if values.get("train.attention") == "cudnn" else {}
+    return {"data.prompt_column": "none", **values, **attention}
 
 
 def migrate_checkpoint_info(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import UInt8
 
 from osic_jax.config import Config, is_code
 from osic_jax.config.inheritance import with_text_of
+from osic_jax.data.images import Resizing
+from osic_jax.data.records import Dataset
+from osic_jax.data.tiles import WHOLE, Grid, count_tiles
 from osic_jax.errors import OsicError
-from osic_jax.model.inputs import ModelInput
+from osic_jax.model.inputs import ModelInput, Prompts
 from osic_jax.model.layers import Compute
 from osic_jax.model.osic import OSIC, OSICConfig
 from osic_jax.model.parameters import BACKBONE, Blueprint, Params, PathFilter, Role, as_backbone
 from osic_jax.model.protocols import BackboneConfig, LanguageModelConfig
 from osic_jax.pretrained.language_models import read_language_model
+from osic_jax.pretrained.reading import LowRank
+from osic_jax.runs.familiar import Familiar
 from osic_jax.runs.trained_on import TrainedOn
 from osic_jax.text.captions import as_caption
 from osic_jax.text.chat import ChatTokenizer
@@ -49,6 +53,7 @@ class Recipe:
     data: dict[str, Any] = dataclasses.field(default_factory=dict)  # By split: counts and digests.
     trained_on: TrainedOn = dataclasses.field(default=TrainedOn(), compare=False)
     language_model: LanguageModelConfig | None = None  # Stored for the same reason as the backbone.
+    familiar: Familiar | None = dataclasses.field(default=None, compare=False)  # Only with a frozen backbone.
 
     @property
     def model(self) -> OSICConfig:
@@ -79,34 +84,88 @@ class Recipe:
             frozen_backbone=model.backbone.frozen,
         )
 
-    @cached_property
-    def prompt(self) -> tuple[int, ...]:
-        """The ids of the config's prompt. Only a language model has any."""
-        return (
-            self.tokenizer.prompt(self.config.model.decoder.prompt) if isinstance(self.tokenizer, ChatTokenizer) else ()
-        )
+    @property
+    def reads_tiles(self) -> bool:
+        """Whether its input has an axis of tiles, even with one tile a picture."""
+        return self.language_model is not None and self.language_model.tile_marks(*WHOLE) is not None
 
-    def prompts(self, images: int) -> tuple[Int[np.ndarray, "n K"] | None, Bool[np.ndarray, "n K"] | None]:
-        """Returns the prompt's ids and mask, with a row for each image."""
-        if not self.prompt:
-            return None, None
-        ids = np.broadcast_to(np.array(self.prompt, np.int32), (images, len(self.prompt)))
-        return ids, np.broadcast_to(True, ids.shape)
+    @property
+    def shows_attention(self) -> bool:
+        """Whether its decoder's attention can be drawn on the picture."""
+        model = self.config.model
+        return model.decoder.name == "transformer" and not is_code(model.embedding.name)
 
-    def model_input(self, pixels: UInt8[np.ndarray, "B S S 3"]) -> ModelInput:
-        ids, mask = self.prompts(len(pixels))
-        return ModelInput(pixels=pixels, prompt_ids=ids, prompt_mask=mask)
+    @property
+    def resizing(self) -> Resizing:
+        return Resizing(self.backbone.image_size, self.backbone.resize_filter, self.config.data.tiles)
 
-    def abstract_input(self, images: int) -> ModelInput:
-        """Returns the shapes and types of an input of pixels."""
+    def check_input(self) -> None:
+        """Refuses a prompt or a number of tiles that this model can't take."""
+        tiles = self.config.data.tiles
+        if tiles > 1 and not self.reads_tiles:
+            raise OsicError(
+                "Tiles are for a vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct. "
+                "This model sees each picture whole, so leave out --tiles or data.tiles."
+            )
+        self.prompts([""], [self._largest_grid])
+
+    @property
+    def _largest_grid(self) -> Grid:
+        tiles = self.config.data.tiles
+        return WHOLE if tiles == 1 else (tiles, tiles)
+
+    def examples_of(self, dataset: Dataset) -> Dataset:
+        """Returns a record for each picture and prompt, or for each picture if the model takes no prompt."""
+        return dataset.by_prompt() if self.language_model else dataset
+
+    @property
+    def training_examples(self) -> int:
+        train = self.data["train"]
+        return train.get("examples", train["images"]) if self.language_model else train["images"]
+
+    def prompts(self, texts: Sequence[str], grids: Sequence[Grid]) -> Prompts | None:
+        """Returns each picture's prompt as ids, if the model takes any. An empty text is the model's own prompt."""
+        if not (self.language_model and isinstance(self.tokenizer, ChatTokenizer)):
+            return None
+        asked = list(zip(texts, grids, strict=True))
+        rows = {each: row for row, each in enumerate(dict.fromkeys(asked))}
+        own = self.config.model.decoder.prompt
+        tokens = [
+            self.tokenizer.prompt(text or own, self.language_model.tile_marks(*grid) or "") for text, grid in rows
+        ]
+        length = max(map(len, tokens))
+        ids = np.array([each + (0,) * (length - len(each)) for each in tokens], np.int32)
+        return Prompts(ids, np.array(list(map(len, tokens))), np.array([rows[each] for each in asked]))
+
+    def model_input(self, pixels: UInt8[np.ndarray, "B S S 3"], prompt: str = "") -> ModelInput:
+        """Returns the input for pictures that are seen whole."""
+        prompts = self.prompts([prompt] * len(pixels), [WHOLE] * len(pixels))
+        ids, mask = prompts.of(range(len(pixels))) if prompts else (None, None)
+        if self.reads_tiles:
+            return ModelInput(pixels[:, None], None, np.ones((len(pixels), 1), bool), ids, mask)
+        return ModelInput(pixels, None, None, ids, mask)
+
+    def abstract_input(self, images: int, prompt: str = "") -> ModelInput:
+        """Returns the shapes and types of an input of pixels, with as many tiles as a picture can have."""
+
+        def like(dtype: type, *shape: int) -> Any:
+            return jax.ShapeDtypeStruct((images, *shape), dtype)
+
         side = self.backbone.image_size
-        inputs = self.model_input(np.broadcast_to(np.uint8(0), (images, side, side, 3)))
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        tiles = [count_tiles(self._largest_grid)] if self.reads_tiles else []
+        inputs = ModelInput(like(np.uint8, *tiles, side, side, 3), tile_mask=like(bool, *tiles) if tiles else None)
+        if prompts := self.prompts([prompt], [self._largest_grid]):
+            length = prompts.ids.shape[1]
+            inputs = inputs._replace(prompt_ids=like(np.int32, length), prompt_mask=like(bool, length))
+        return inputs
 
-    def language_model_weights(self, name: str, files: Sequence[Path]) -> dict[str, Any]:
+    def language_model_weights(
+        self, name: str, files: Sequence[Path], to_merge: LowRank | None = None
+    ) -> dict[str, Any]:
         assert self.language_model
         wanted = self.language_model.pretrained.select(self.blueprint().shapes)
-        return read_language_model(name, files, self.language_model, {path: x.shape for path, x in wanted.items()})
+        shapes = {path: like.shape for path, like in wanted.items()}
+        return read_language_model(name, files, self.language_model, shapes, to_merge)
 
     @property
     def max_tokens(self) -> int:
@@ -125,7 +184,7 @@ class Recipe:
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Recipe":
         recipe = dataclasses.replace(self, config=self.config.for_use(overrides))
-        recipe.prompts(1)  # Refuses a bad one before any weights are read.
+        recipe.check_input()
         return recipe
 
     def try_out(self) -> dict[str, tuple[int, ...]]:

@@ -18,11 +18,11 @@ from osic_jax.runs.folder import RunFolder
 
 # The keys of these sections that change no score.
 _NO_EFFECT = {"decode.batch_size", "data.workers", "data.cache_features", "data.max_bad_share", "data.extra_train"}
-_NO_EFFECT |= {"data.augment", "data.views", "data.tokenizer", "data.min_count"}
+_NO_EFFECT |= {"data.augment", "data.views", "data.tokenizer", "data.min_count", "data.feature_precision"}
 # Those that choose the pictures and the references. All others change the captions.
 _OF_REFERENCES = (
     *("data.path", "data.images", "data.format", "data.options", "data.encoding", "data.image_column"),
-    *("data.caption_column", "data.val_fraction", "data.test_fraction", "data.split_seed"),
+    *("data.caption_column", "data.prompt_column", "data.val_fraction", "data.test_fraction", "data.split_seed"),
 )
 
 

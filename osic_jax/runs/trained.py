@@ -1,4 +1,4 @@
-"""The one way to open a trained model: a run, an export, a shipped name, or a vision-language model."""
+"""The one way to open a trained model: a run, an export, a shipped name, a vision-language model or its adapter."""
 
 import contextlib
 import os
@@ -14,10 +14,11 @@ from osic_jax.console import warn
 from osic_jax.data.sources.splits import History
 from osic_jax.errors import OsicError
 from osic_jax.files import expand_home
-from osic_jax.pretrained.hub import HubError, fetch, fetch_if_there, is_hub_id
-from osic_jax.pretrained.locate import refuse_adapter
+from osic_jax.pretrained.hub import HubError, fetch, fetch_if_there, is_cached, is_hub_id
+from osic_jax.pretrained.locate import ADAPTER_CONFIG
+from osic_jax.pretrained.peft import ADAPTER_WEIGHTS, is_adapter_on_the_hub, read_adapter
 from osic_jax.pretrained.settings import read_settings
-from osic_jax.runs import export
+from osic_jax.runs import adapters, export
 from osic_jax.runs.documents import TRAINED_ON, Trust, read_config, read_document, read_recipe, require_trust_in_reader
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.vision_language import vision_language_recipe, vision_language_weights
@@ -55,11 +56,14 @@ def _is_from_transformers(folder: Path) -> bool:
     return False
 
 
+def _is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
 def _locate(model: ModelName) -> Path:
-    """Downloads an export whole, and of a model that transformers saved only the config."""
+    """Downloads an export or an adapter whole, and of a model that transformers saved only the config."""
     folder = expand_home(model)
     if os.path.exists(folder):
-        refuse_adapter(folder)
         return folder
     if model in SHIPPED:
         return SHIPPED[str(model)]
@@ -67,6 +71,11 @@ def _locate(model: ModelName) -> Path:
     if not isinstance(model, str) or not is_hub_id(model) or folder.parent.is_dir() or model.startswith("runs/"):
         raise NoSuchModel(f"There is no run or export at {folder}. The shipped models are: {', '.join(SHIPPED)}.")
     try:
+        if is_adapter_on_the_hub(model):
+            is_whole = is_cached(model, ADAPTER_WEIGHTS)  # `hf download` keeps no note of the files that it lacks.
+            for file in () if is_whole else (adapters.SETTINGS, TRAINED_ON):
+                fetch_if_there(model, file)
+            return fetch(model, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])[0].parent
         if _is_from_transformers(folder := fetch(model, ["config.json"])[0].parent):
             return folder
         folder = fetch(model, export.FILES)[0].parent
@@ -80,7 +89,7 @@ def _locate(model: ModelName) -> Path:
 def has_language_model(model: ModelName) -> bool:
     """Reads none of its weights."""
     folder = _locate(model)
-    return _is_from_transformers(folder) or read_config(folder).model.decoder.is_pretrained
+    return _is_adapter(folder) or _is_from_transformers(folder) or read_config(folder).model.decoder.is_pretrained
 
 
 def _check_fit(recipe: Recipe, params: Mapping[str, np.ndarray], folder: Path) -> None:
@@ -108,8 +117,12 @@ def open_model(
     model = DEFAULT if model is None else model
     folder = _locate(model)
     run = None
-    is_pretrained = _is_from_transformers(folder)
-    recipe = vision_language_recipe(os.fspath(model)) if is_pretrained else read_recipe(folder, trust)
+    adapter = read_adapter(folder) if _is_adapter(folder) else None
+    is_pretrained = adapter is not None or _is_from_transformers(folder)
+    if adapter:
+        recipe = adapters.adapter_recipe(adapter)
+    else:
+        recipe = vision_language_recipe(os.fspath(model)) if is_pretrained else read_recipe(folder, trust)
     is_export = export.is_export(folder)
     if is_export:
         recipe = replace(recipe, config=recipe.config.without_data())
@@ -122,7 +135,8 @@ def open_model(
     if (is_export or is_pretrained) and checkpoint != "best":
         raise OsicError(f"{model} is {kind}, which holds one checkpoint alone.")
     if is_pretrained:
-        return TrainedModel(in_use, recipe.config, vision_language_weights(recipe), 0, Path(model), None)
+        params = adapters.adapter_weights(adapter, recipe) if adapter else vision_language_weights(recipe)
+        return TrainedModel(in_use, recipe.config, params, 0, Path(model), None)
     if is_export:
         step, params = export.read_weights(folder, recipe, None if backbone is None else os.fspath(backbone))
     else:

@@ -7,6 +7,7 @@ from osic_jax.model.parameters import as_backbone
 from osic_jax.pretrained.backbones import describe_pretrained, load_pretrained
 from osic_jax.pretrained.language_models import open_vision_language_model
 from osic_jax.pretrained.locate import locate_pretrained
+from osic_jax.pretrained.reading import LowRank
 from osic_jax.pretrained.registry import VISION_LANGUAGE
 from osic_jax.runs.recipe import Recipe
 
@@ -39,7 +40,7 @@ def vision_language_recipe(name: str) -> Recipe:
     return Recipe(config, backbone, tokenizer, {"train": _NO_DATA, "val": _NO_DATA}, language_model=language_model)
 
 
-def vision_language_weights(recipe: Recipe) -> dict[str, Any]:
+def vision_language_weights(recipe: Recipe, to_merge: LowRank | None = None) -> dict[str, Any]:
     name = recipe.config.model.decoder.name
-    _, tower = load_pretrained(name, grid=recipe.config.model.backbone.grid)
-    return as_backbone(tower) | recipe.language_model_weights(name, locate_pretrained(name).weights)
+    _, tower = load_pretrained(name, grid=recipe.config.model.backbone.grid, to_merge=to_merge)
+    return as_backbone(tower) | recipe.language_model_weights(name, locate_pretrained(name).weights, to_merge)

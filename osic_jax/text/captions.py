@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from osic_jax.text.orthography import Orthography
-from osic_jax.text.sentences import as_sentence, whole_sentences
+from osic_jax.text.sentences import as_sentence, whole_sentences, without_markdown
 from osic_jax.text.tokens import Tokenizer
 from osic_jax.text.words import Vocabulary
 
@@ -43,7 +43,9 @@ def as_caption(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int, sent
 def shown_caption(tokens: Iterable[int], tokenizer: Tokenizer, max_words: int, sentences: bool) -> tuple[str, bool]:
     """Returns a row's text for a user, and whether it was cut. A cut one ends at a whole sentence if it has one."""
     said, cut = within_limit(tokens, tokenizer, max_words)
-    text = " ".join(tokenizer.decode(said).split())
+    text = tokenizer.decode(said)
+    is_a_language_models = hasattr(tokenizer, "chat")  # An ONNX export has no `ChatTokenizer` to import.
+    text = " ".join((without_markdown(text) if is_a_language_models else text).split())
     if cut and not isinstance(tokenizer, Vocabulary):  # A vocabulary of words has stops only in abbreviations.
         text = whole_sentences(text)
     return as_sentence(text, tokenizer.turkish, finished=not cut) if sentences else text, cut

@@ -11,6 +11,7 @@ from osic_jax.errors import OsicError
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import PICTURE, SpecialIds, Tokenizer, check_text
 
+IMAGE = "<image>"  # What a template and a processor write for a picture's tokens.
 _TOKENS_A_WORD = 1.5  # Room for English, until captions show that they need more.
 _MOST_PROMPT_TOKENS = 1024
 
@@ -88,8 +89,11 @@ class ChatTokenizer(Subwords):
                 return answer
         return super()._ids(text)
 
-    def prompt(self, text: str) -> tuple[int, ...]:
-        """Returns the tokens before the start token, with one `PICTURE`. `text` can't spell a special token."""
+    def prompt(self, text: str, tile_marks: str = "") -> tuple[int, ...]:
+        """Returns the tokens before the start token, with a `PICTURE` for each tile and one for the whole picture.
+
+        `text` can't spell a special token.
+        """
         check_text(text, "The prompt")
         ids = self._plain_ids(text)
         if len(ids) > _MOST_PROMPT_TOKENS:
@@ -101,4 +105,14 @@ class ChatTokenizer(Subwords):
             if whole[-1] == self.special.start and self._specials(whole) == self._specials(conversation):
                 conversation = whole
         picture_at = shared_start(conversation[:-1], chat.before_picture)
-        return (*conversation[:picture_at], PICTURE, *conversation[picture_at:-1])
+        before = conversation[:picture_at]
+        if tile_marks:
+            image = self._inner.token_to_id(IMAGE)
+            tiles = [PICTURE if token == image else token for token in self._template_ids(tile_marks)]
+            if image is None or tiles[0] not in before:
+                raise OsicError(
+                    f"This model's tokenizer has no tokens for {IMAGE} and its marks, so it takes one tile."
+                )
+            at = before.index(tiles[0])  # The whole picture opens with the same mark as a tile.
+            before = (*before[:at], *tiles, *before[at:])
+        return (*before, PICTURE, *conversation[picture_at:-1])

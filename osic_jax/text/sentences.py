@@ -10,6 +10,22 @@ _LOOSE = re.compile(rf"(?<=\S) (?=(?:[.,;:!?)]|{_CLITIC})(?!\S))|(?<=\() ")
 _SENTENCE_END = re.compile("[.!?…\u0964\u061f][\"')»”*]*(?!\\S)|[。\uff01\uff1f][」』”]*")
 # A full stop that ends no sentence: after an initial, an abbreviation, or the number of a list's item.
 _NO_END = re.compile(r"(?:(?<![\w'\u2019])(?:[^\W\d]|Mrs?|Ms|Dr|St|Mt|Jr|No|vs|approx)|(?:^|[^\w\s] )\d+)\.$")
+MARKDOWN_MARKS = "#*_`+-"  # `without_markdown` removes no other character,
+LINE_ENDINGS = (":", ".")  # and adds only these.
+_HEADING_OR_BULLET = re.compile(r"\s*(?:(#{1,6})|[-*+])\s+")
+_EMPHASIS = re.compile(r"(?<![\w*`])(\*{1,3}|__|`)(?=[^\s*`])([^*`]*?[^\s*`])\1(?![\w*`])")
+
+
+def without_markdown(text: str) -> str:
+    """Returns a language model's answer as one line, without the marks of headings, bullets and emphasis."""
+    lines = []
+    for line in text.splitlines():
+        start = _HEADING_OR_BULLET.match(line)
+        line = _EMPHASIS.sub(r"\2", line[start.end() :] if start else line).rstrip()
+        if start and line[-1:].isalnum() and "\n" in text.strip():
+            line += ":" if start[1] else "."
+        lines.append(line)
+    return " ".join(lines)
 
 
 def reattach(text: str) -> str:

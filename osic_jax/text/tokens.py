@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from osic_jax.errors import OsicError
 
 PAD, START, END, UNKNOWN = range(4)
-PICTURE = -1  # In a prompt, where the picture's tokens go.
+PICTURE = -1  # In a prompt, where the tokens of a picture or of a tile go.
 SPECIAL_WORDS = ("<pad>", "<start>", "<end>", "<unk>")
 MOST_CHARACTERS = 50_000  # Tokenizing takes over a hundred bytes of memory for each.
 

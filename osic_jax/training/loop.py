@@ -4,7 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -16,13 +16,14 @@ from osic_jax.devices import DeviceMesh
 from osic_jax.errors import OsicError
 from osic_jax.model.parameters import HEAD
 from osic_jax.runs.checkpoints import Checkpoint
+from osic_jax.runs.documents import write_recipe
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.logs import MetricsLog
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained import TrainedModel
 from osic_jax.runs.validations import Validation, prune_validations, read_validation, write_validation
 from osic_jax.training.clock import ClockWithoutCompiling
-from osic_jax.training.inputs import batches_on_devices, inputs_of
+from osic_jax.training.inputs import batches_on_devices, familiar_after, inputs_of
 from osic_jax.training.new_words import MOST_DRAFTS, StartingModel, link_tokens, moved_to_meanings
 from osic_jax.training.schedule import Schedule
 from osic_jax.training.selection import Patience, drafted_images, standing
@@ -116,10 +117,13 @@ class Loop:
         frozen = trainer.frozen(checkpoint.params)
         self.folder.checkpoints.store_frozen(frozen)
         self.inputs = inputs = inputs_of(trainer, setup.dataset, frozen, setup.frozen_models)
+        if self.step == 0 and not setup.is_resumed and self.mesh.host == 0:
+            familiar = familiar_after(setup.recipe, inputs.train, len(splits["train"]))
+            write_recipe(self.folder.path, replace(setup.recipe, familiar=familiar))
         models = {
             name: _in_use(model.params, inputs.frozen_models[name]) for name, model in setup.frozen_models.items()
         }
-        self.frozen = self.mesh.put_state(Frozen(_in_use(frozen, inputs.val), models))
+        self.frozen = self.mesh.put_state(Frozen(_in_use(frozen, inputs.val), models, dict(trainer.objective.weights)))
         if setup.starting_model and self.step == 0:
             checkpoint = checkpoint._replace(params=self._with_meanings(checkpoint.params, setup.starting_model))
         self.state = self.mesh.put_state(trainer.first_state(checkpoint))

@@ -48,14 +48,14 @@ def check_fits_memory(shapes: Mapping[str, tuple[int, ...]], trained: Mapping[st
         )
 
 
-def encoder_bytes(blueprint: Blueprint[OSIC], recipe: Recipe, trained: Mapping[str, Any]) -> float:
+def encoder_bytes(blueprint: Blueprint[OSIC], recipe: Recipe, trained: Mapping[str, Any], prompt: str = "") -> float:
     """Returns what the backward pass keeps for an image. It is traced, so it holds for a user's components too."""
 
     def pull_back(params: dict[str, Any], rest: dict[str, Any], inputs: ModelInput) -> Any:
         key = jax.random.key(0)
         return jax.vjp(lambda params: blueprint.bind(rest | params).read(inputs, key).context, params)[1]
 
-    inputs = recipe.abstract_input(_TRACED_BATCH)
+    inputs = recipe.abstract_input(_TRACED_BATCH, prompt)
     return size_of(jax.eval_shape(pull_back, dict(trained), blueprint.shapes, inputs)) / _TRACED_BATCH
 
 

@@ -48,6 +48,7 @@ class Frozen(NamedTuple):
 
     params: Params  # Of the model that trains.
     models: dict[str, Params]  # Of each frozen model that the objective names.
+    objective: Params | None = None  # The objective's own.
 
 
 class TrainState(NamedTuple):
@@ -55,7 +56,7 @@ class TrainState(NamedTuple):
     statistics: Params  # The model's state that no optimiser changes, such as a batch norm's.
     optimiser: optax.OptState
     average: Params  # The moving average of `params`. Empty without `train.average`.
-    start: Params  # `params` as the run began. Empty without `train.drift_penalty`.
+    start: Params  # `params` as the run began. Empty unless `train.drift_penalty` or the objective needs them.
     counters: Counters
     totals: dict[str, Float[Array, ""]]  # Sums since the last line of the log. They stay on the device till then.
 

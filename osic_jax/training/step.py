@@ -40,14 +40,21 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(config.seed), step)
     loss_scale = state.counters.loss_scale if scales_loss else 1.0
 
+    def model_with(params: Params, statistics: Params) -> OSIC:
+        return blueprint.bind(frozen.params | statistics | optimiser.unpack(params))
+
     def micro_batch(part: Int[Array, ""] | int) -> MicroBatch:
         own = jax.tree.map(lambda x: x[part], batch)
         others = {name: (x.bind(frozen.models[name]), own.frozen_inputs[name]) for name, x in frozen_blueprints.items()}
         mean_tokens = 0.0 if batch.captions is None else jnp.sum(batch.captions.weights) / parts
-        return MicroBatch(own.images, own.inputs, own.captions, others, step, PartKey(key, part), parts, mean_tokens)
+        examples = MicroBatch(
+            own.images, own.inputs, own.captions, others, step, PartKey(key, part), parts, mean_tokens
+        )
+        start = model_with(state.start, state.statistics) if objective.needs_start else None
+        return examples._replace(start=start, weights=frozen.objective)
 
     def scaled_loss(params: Params, statistics: Params, part: Int[Array, ""] | int) -> tuple[Array, Any]:
-        model = blueprint.bind(frozen.params | statistics | optimiser.unpack(params))
+        model = model_with(params, statistics)
         examples = micro_batch(part)
         encoded = objective.read(model, examples)
         rollout = objective.rollout(*jax.lax.stop_gradient((model.decoder, encoded)), examples)

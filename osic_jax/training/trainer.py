@@ -68,7 +68,7 @@ class Trainer:
         empty = self.first_state(Checkpoint(0, zeros, {}, {}))
         self.abstract_state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), empty)
         other_shapes: Any = {name: blueprint.shapes for name, blueprint in self._frozen_blueprints.items()}
-        self._abstract_frozen = Frozen(self.frozen(self.blueprint.shapes), other_shapes)
+        self._abstract_frozen = Frozen(self.frozen(self.blueprint.shapes), other_shapes, dict(self.objective.weights))
         self.plan = self._plan(memory)
         if self.plan.remat or self.recipe.model != recipe.model:
             self.blueprint = self.recipe.blueprint(dataclasses.replace(self.compute, remat=self.plan.remat))
@@ -101,11 +101,16 @@ class Trainer:
     def _plan(self, memory: float) -> Plan:
         config = self.recipe.config
         state = size_of((self.abstract_state, self._abstract_frozen))
-        recipes = (self.recipe, *self.task.frozen_models.values())
+        recipes = [
+            self.recipe,
+            *self.task.frozen_models.values(),
+            *([self.recipe] if self.objective.needs_start else []),
+        ]
+        longest_prompt = max((record.prompt for record in self.task.records), key=len)
         sizes = Sizes(
             state=state / self.mesh.devices if config.train.shard_parameters else state,
             gradients=size_of(self.trained),
-            encoder=encoder_bytes(self.blueprint, self.recipe, self.trained),
+            encoder=encoder_bytes(self.blueprint, self.recipe, self.trained, longest_prompt),
             decoder=sum(decoder_bytes(recipe.model, self.objective.row_length) for recipe in recipes),
         )
         remat, parts = config.asked_memory
@@ -129,7 +134,7 @@ class Trainer:
             statistics={path: np.asarray(stored.params[path], np.float32) for path in self._statistics},  # type: ignore[misc]
             optimiser=self.optimiser.state_from(live, stored.optimiser),
             average=self.optimiser.pack(weights) if options.average else {},
-            start=start if options.drift_penalty else {},
+            start=start if options.drift_penalty or self.objective.needs_start else {},
             counters=Counters.of(stored.info.get("counters", {})),
             totals=totals_of(self.objective.metrics, stored.info.get("totals", {})),
         )

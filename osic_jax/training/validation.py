@@ -22,7 +22,7 @@ from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.validations import Validation
 from osic_jax.text.scripts import scoring_tokenizer
 from osic_jax.training.objectives.xe import cross_entropy
-from osic_jax.training.rewards import HostReward
+from osic_jax.training.rewards import Rewards
 from osic_jax.training.selection import Form
 from osic_jax.training.trainer import Trainer
 
@@ -44,7 +44,7 @@ class Validator:
         self._cider = CiderD([list(map(self._split, record.captions)) for record in records])
         self._form = Form(captions_of(trainer.task.records)) if judged_by == "form" else None
         if judged_by == "reward":
-            self._reward = HostReward(recipe.config.scst, [each.captions for each in records], recipe.tokenizer, mesh)
+            self._rewards = Rewards(recipe.config.scst, records, recipe.tokenizer, mesh)
         if judged_by == "loss":
             max_words = trainer.recipe.config.data.max_words
             self._references = EncodedCaptions(records, recipe.tokenizer, max_words)
@@ -61,7 +61,9 @@ class Validator:
         captions = [self._recipe.caption(row) if finite else "" for row, finite in zip(tokens, is_finite, strict=True)]
         by_image = {"CIDEr": 100 * self._cider.score(images, list(map(self._split, captions)))}
         if self._judged_by == "reward":
-            by_image["reward"] = self._reward.on_host(np.array(images), tokens[:, None])[:, 0, 0].astype(float)
+            by_image["reward"] = np.array(
+                self._rewards.outside_step(np.array(images), tokens[:, None]).total[:, 0], float
+            )
         if self._judged_by == "loss":
             load = functools.partial(_with_references, inputs, self._references)
             program = functools.partial(self._summed_losses, params)

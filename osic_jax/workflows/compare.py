@@ -1,7 +1,7 @@
 """Compares models and results files on the same images."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from osic_jax.workflows.unseen import Unseen
 
 _FEW_IMAGES = 50
+_FOR_LANGUAGE_MODELS = frozenset({"model.decoder.prompt", "data.tiles"})  # The other models go without.
 
 
 def is_results_file(name: str) -> bool:
@@ -56,11 +57,14 @@ def compare(
     metrics = metrics or ExtraMetrics()
     files = {name: read_results(expand_home(name)) for name in names if is_results_file(name)}
     models = {name: _open(name, checkpoint, overrides, trust_code) for name in names if name not in files}
+    _refuse_unused(overrides, models.values())
     first_run = next((model for model in models.values() if model.run), None)
     if first_run:
         options = first_run.recipe.config.data
     elif "data.path" in overrides:
-        keys = {key: value for key, value in overrides.items() if not (models and key.startswith("decode."))}
+        keys = {
+            key: value for key, value in overrides.items() if not (models and key.startswith(("decode.", "model.")))
+        }
         options = data_options(overrides["data.path"], keys)
     else:
         raise OsicError("Results files and exports come without data. Add --references PATH.")
@@ -80,6 +84,12 @@ def compare(
         warn_of_doubts(dataset, covered.label, options.path)
     unseen = _unseen(list(models.values()), covered, dataset, options) if models else None
     records = unseen.records if unseen else covered.records
+    notes = []
+    if models:
+        from osic_jax.workflows.evaluate import as_asked, precision_notes
+
+        records = records if results else as_asked(records, list(models.values()))
+        notes = precision_notes(list(models.values()))
     if len(records) < 2:
         cause = f" The other {unseen.left_out:,} were trained on: add others." if unseen and unseen.left_out else ""
         raise OsicError(f"A comparison resamples images, and so needs more than one.{cause}")
@@ -94,7 +104,7 @@ def compare(
     scored = []
     for texts, (scores, tallies) in zip(systems, score_systems(systems, references, tokenizer), strict=True):
         if unseen:
-            scores |= unseen.summary(scores["notes"])
+            scores |= unseen.summary(scores["notes"] + notes)
         scored.append(metrics.added_to(Scored(scores | covered.summary, tallies), texts, records, covered.training))
     against = [None, *(_differences(other, scored[0]) for other in scored[1:])]
     rows = zip(names, scored, against, strict=True)
@@ -103,11 +113,18 @@ def compare(
 
 def _open(name: str, checkpoint: str | int, overrides: Mapping[str, Any], trust: bool) -> "TrainedModel":
     from osic_jax.runs.documents import require_trust_in_reader
-    from osic_jax.runs.trained import open_model  # Results files alone need no JAX.
+    from osic_jax.runs.trained import has_language_model, open_model  # Results files alone need no JAX.
 
+    if not _FOR_LANGUAGE_MODELS.isdisjoint(overrides) and not has_language_model(name):
+        overrides = {key: value for key, value in overrides.items() if key not in _FOR_LANGUAGE_MODELS}
     model = open_model(name, checkpoint, overrides, trust=trust)
     require_trust_in_reader(model.recipe.config, overrides, trust, model.folder)
     return model
+
+
+def _refuse_unused(overrides: Mapping[str, Any], models: Iterable["TrainedModel"]) -> None:
+    if (given := _FOR_LANGUAGE_MODELS & overrides.keys()) and not any(model.recipe.language_model for model in models):
+        raise OsicError(f"{min(given)} has no effect: it is for a language model, and none is being compared.")
 
 
 def _unseen(models: Sequence["TrainedModel"], covered: Coverage, dataset: Dataset, options: DataOptions) -> "Unseen":

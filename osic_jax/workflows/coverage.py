@@ -112,6 +112,10 @@ def match_results(
     Copies are one picture if the files have one caption for each picture of some splits, as `eval` writes them.
     Any other file follows the data's own names, so each copy is scored against its own references.
     """
+    grouped = dataset.by_prompt()
+    by_prompt_alone = {record.id for record in grouped.records} - {record.id for record in dataset.records}
+    if any(result.image_id in by_prompt_alone for results in files.values() for result in results):
+        dataset = grouped  # As `eval` names a picture that has several prompts.
     named = replace(dataset, splits={split: as_named(records) for split, records in dataset.splits.items()})
     by_name = {name: _match(results, Path(name), named, source) for name, results in files.items()}
     picture_of = {copy.id: record.id for record in _records(dataset, dataset.splits) for copy in as_named([record])}

@@ -6,13 +6,13 @@ from typing import Any
 from osic_jax.console import say, working
 from osic_jax.data.fingerprint import describe_split
 from osic_jax.data.pipeline import Inputs
-from osic_jax.data.records import Dataset, ImageSource, Record, captions_of
+from osic_jax.data.records import Dataset, Record, by_prompt, captions_of
 from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import open_dataset
 from osic_jax.devices import DeviceMesh, describe_devices, explaining_out_of_memory
 from osic_jax.errors import OsicError
 from osic_jax.inference.ensemble import Ensemble
-from osic_jax.inference.features import FeatureExtractor, cached_inputs, pixel_inputs
+from osic_jax.inference.features import FeatureExtractor, pixel_inputs
 from osic_jax.inference.search import Bind, SearchOptions, inference_compute
 from osic_jax.inference.split_decoder import SplitDecoder
 from osic_jax.metrics.extra import ExtraMetrics, describe_captions
@@ -31,7 +31,7 @@ def _inputs(
     params: Mapping[str, Any],
     compute: Compute,
     mesh: DeviceMesh,
-    images: Sequence[ImageSource],
+    records: Sequence[Record],
 ) -> Inputs:
     """Returns the input of models that share a backbone: cached features if all take the same, or else pixels."""
     first = recipes[0]
@@ -41,8 +41,8 @@ def _inputs(
         and recipe.model.feature_shapes == first.model.feature_shapes
         for recipe in recipes
     )
-    features = cached_inputs(first, FeatureExtractor(first, compute, params), mesh, images) if may_cache else None
-    return features or pixel_inputs(first, images)
+    pixels = pixel_inputs(first, records)
+    return (FeatureExtractor(first, compute, params).cached(pixels, mesh) if may_cache else None) or pixels
 
 
 def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequence[TrainedModel] = ()) -> list[str]:
@@ -51,25 +51,44 @@ def caption_records(model: TrainedModel, records: Sequence[Record], others: Sequ
     mesh = DeviceMesh()
     images = [record.image for record in records]
     compute = inference_compute(recipe.config, mesh.device)
-    say(f"Captioning {len(images):,} images on {describe_devices()}, in {compute.dtype}.")
+    say(f"Captioning {len(images):,} images on {describe_devices()}, in {compute.precision}.")
     bind: Bind
     params: Any
     inputs: Inputs | list[Inputs]
     with explaining_out_of_memory("Lower --config.decode.batch_size."):
         if others:
             ensemble = Ensemble([(member.recipe, member.params) for member in (model, *others)])
-            bind, params = ensemble.binder(compute), ensemble.params
-            groups = zip(ensemble.recipes, ensemble.params, strict=True)
-            inputs = [_inputs(recipes, own[0], compute, mesh, images) for recipes, own in groups]
+            bind, params = ensemble.binder(compute), ensemble.quantised(compute)
+            groups = zip(ensemble.recipes, params, strict=True)
+            inputs = [_inputs(recipes, own[0], compute, mesh, records) for recipes, own in groups]
         else:
-            bind, params = recipe.blueprint(compute).bind, model.params
-            inputs = _inputs([recipe], params, compute, mesh, images)
+            blueprint = recipe.blueprint(compute)
+            bind, params = blueprint.bind, blueprint.quantised(model.params)
+            inputs = _inputs([recipe], params, compute, mesh, records)
         decoder = SplitDecoder(bind, recipe, SearchOptions.of(recipe), mesh)
         found = decoder(mesh.put_state(params), inputs, range(len(images)))
     if None in found:
         cause = "Its training diverged." if compute.dtype == "float32" else "Try --config.decode.precision=float32."
         raise OsicError(f"The model gives no finite scores for {images[found.index(None)].name}. {cause}")
     return list(map(str, found))
+
+
+def as_asked(records: Sequence[Record], models: Sequence[TrainedModel]) -> list[Record]:
+    """Groups the references by picture and prompt, if a model takes one.
+
+    A prompt that the user gives picks the references that answer it. If none does, it is asked of every picture.
+    """
+    configs = [model.recipe.config for model in models if model.recipe.language_model]
+    if not configs:
+        return list(records)
+    if "model.decoder.prompt" not in configs[0].explicit:
+        return by_prompt(records)
+    return [each for each in by_prompt(records) if each.prompt == configs[0].model.decoder.prompt] or list(records)
+
+
+def precision_notes(models: Sequence[TrainedModel]) -> list[str]:
+    is_int8 = any(model.recipe.config.decode.precision == "int8" for model in models)
+    return ["The captions were made in int8."] if is_int8 else []
 
 
 def _training_captions(model: TrainedModel, dataset: Dataset) -> list[str] | None:
@@ -96,8 +115,8 @@ def evaluate(
 
     `split` is "val", "test" or "all". The default is "test", or else "val", and "all" for new data without splits.
     `workdir` is a run, an export, a shipped name or a hub id. `checkpoint` is "best", "last" or a step. `overrides`
-    may set data.* and decode.* keys, and `metrics` adds "diversity", "spice" or a `module:function`.
-    For CHAIR, which needs files, it is an `ExtraMetrics`.
+    may set data.* and decode.* keys, and `metrics` adds "diversity", "spice", "match" or a `module:function`.
+    For CHAIR, which needs files, and for another judge of the match, it is an `ExtraMetrics`.
     A run keeps the scores that are returned, with the captions, in its `eval/<split>/`, or beside that if they are
     of another checkpoint or other settings. A list is an ensemble, which is scored on the first one's data and keeps
     nothing.
@@ -115,7 +134,7 @@ def evaluate(
     dataset = usable(dataset, config.data, () if split == "all" else (split,))
     records = whole_split(dataset, split, config.data.path).records
     unseen = unseen_by([model, *others], records, dataset, config.data, split)
-    records = unseen.records
+    records = as_asked(unseen.records, [model])
     metrics.try_on(records)
     method = {
         "data": config.data.path,
@@ -124,7 +143,7 @@ def evaluate(
         "beam_size": config.decode.beam_size,
         "length_penalty": config.decode.length_penalty,
         "max_words": config.data.max_words,
-        "precision": str(inference_compute(config, DeviceMesh().device).dtype),
+        "precision": inference_compute(config, DeviceMesh().device).precision,
         "prompt": config.model.decoder.prompt,
         "settings": settings_of(config),
         "checkpoint": str(checkpoint),
@@ -145,7 +164,7 @@ def evaluate(
     scores = {
         **scored.scores,
         **describe_captions(captions, captions_of(records), _training_captions(model, dataset)),
-        **unseen.summary(scored.scores["notes"]),
+        **unseen.summary(scored.scores["notes"] + precision_notes([model])),
         **method,
         "format_version": FORMAT_VERSION,
     }

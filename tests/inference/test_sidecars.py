@@ -2,11 +2,11 @@ import os
 
 from data.data_builders import captions, write
 
-from osic_jax.inference.outputs import missing_sidecars, write_sidecar
+from osic_jax.inference.outputs import sidecars_to_write, write_sidecar
 
 
 def caption_folder(folder):
-    missing = missing_sidecars(sorted(str(file) for file in folder.iterdir() if file.suffix in (".jpg", ".png")))
+    missing = sidecars_to_write(sorted(str(file) for file in folder.iterdir() if file.suffix in (".jpg", ".png")))
     return [write_sidecar(file, ["a model wrote this"]) for file in missing.values()]
 
 
@@ -39,6 +39,6 @@ def test_blank_files_are_filled_and_masks_get_none(tmp_path):
 
 def test_a_file_that_was_filled_meanwhile_is_kept(tmp_path):
     write(tmp_path, {"a.txt": ""}, ["a.jpg"])
-    (file,) = missing_sidecars([str(tmp_path / "a.jpg")]).values()
+    (file,) = sidecars_to_write([str(tmp_path / "a.jpg")]).values()
     file.write_text("My own")
     assert write_sidecar(file, ["a model wrote this"]) and file.read_text() == "My own"

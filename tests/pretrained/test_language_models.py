@@ -11,9 +11,9 @@ import pytest
 import safetensors.numpy
 import tokenizers
 from tiny import TINY_SCST, lines_of
-from tiny_llama import TOKENS, WIDTH, llama_logits, write_idefics3, write_llama
+from tiny_llama import TOKENS, WIDTH, llama_logits, write_llama
 
-from osic_jax import Captioner, ModelInput, OsicError, Sampling, evaluate, train
+from osic_jax import Captioner, OsicError, Sampling, evaluate, train
 from osic_jax.cli import main
 from osic_jax.data.images import load_image
 from osic_jax.data.packing import pack
@@ -24,16 +24,10 @@ from osic_jax.pretrained.tensors import Tensors
 from osic_jax.runs.average import average
 from osic_jax.runs.trained import open_model
 from osic_jax.runs.vision_language import ONE_SENTENCE
-from osic_jax.text.tokens import PICTURE
 
 LORA = PathFilter(("*.lora.*",))
 TUNING = {"train.epochs": 3, "train.batch_size": 8, "train.learning_rate": 0.03, "train.report": False}
 TUNING |= {"data.max_words": 10, "model.decoder.lora_rank": 4, "model.decoder.prompt": "a"}
-
-
-@pytest.fixture(scope="module")
-def vlm(tmp_path_factory):
-    return write_idefics3(tmp_path_factory.mktemp("models") / "vlm")
 
 
 @pytest.fixture(scope="module")
@@ -82,24 +76,6 @@ def test_packed_captions_get_the_logits_of_the_equations(vlm, picture, oracle):
         0
     ]
     np.testing.assert_allclose(ours[:6], np.concatenate([oracle([70, 260, 71]), oracle([261])]), atol=2e-3)
-
-
-def test_each_picture_has_its_own_prompt_and_what_is_masked_is_not_read(vlm, picture, oracle):
-    """The first row's prompt is padded. The third has the second's, with a picture's last token masked."""
-    opened = open_model(vlm)
-    model, tokenizer = opened.recipe.blueprint().bind(opened.params), opened.recipe.tokenizer
-    short, long = tokenizer.prompt("a"), tokenizer.prompt(ONE_SENTENCE)
-    ids = np.array([short + (tokenizer.special.pad,) * (len(long) - len(short)), long, long])
-    pixels = np.stack([load_image(picture, 32, "lanczos via 128")] * 3)
-    inputs = ModelInput(pixels, None, np.arange(4) < [[4], [4], [3]], ids, ids != tokenizer.special.pad)
-    tokens, positions = np.tile([tokenizer.special.start, 70], (3, 1)), np.tile([0, 1], (3, 1))
-
-    encoded = model.read(inputs)
-    logits = model.logits(encoded, tokens, positions, unpacked=(1, 2))
-    np.testing.assert_allclose(logits[:2], [oracle([70], "a"), oracle([70])], atol=2e-3)
-    fewer = model.decoder.read(encoded.memory[:, :3], inputs._replace(token_mask=None))
-    np.testing.assert_allclose(logits[2], model.decoder(fewer, tokens, positions)[2], atol=1e-4)
-    assert long.count(PICTURE) == 1
 
 
 def test_frozen_weights_keep_their_stored_type(vlm, tiny, picture, tmp_path):
@@ -154,7 +130,7 @@ def test_float16_follows_float32_where_activations_pass_its_largest_number(vlm):
     def results(compute):
         def loss(lora):
             decoder = recipe.blueprint(compute).bind(frozen | lora).decoder
-            prefix = decoder.read(memory, recipe.model_input(np.zeros(2)))
+            prefix = decoder.read(memory, recipe.model_input(np.zeros((2, 1))))
             logits = decoder(prefix, tokens, positions)
             cache = decoder.empty_cache(prefix, 1, 5)
             first, _ = decoder.step(prefix, cache, tokens[:, :1], 0, np.zeros((2, 1, 5), int))

@@ -10,16 +10,18 @@ import pytest
 REWARD = """
 import jax, numpy as np
 from osic_jax.config.sections import SCSTOptions
+from osic_jax.data.records import ImageFile, Record
 from osic_jax.devices import DeviceMesh, compiled
 from osic_jax.text.tokens import SPECIAL_WORDS
 from osic_jax.text.words import Vocabulary
-from osic_jax.training.rewards import HostReward
+from osic_jax.training.rewards import Rewards
 
-reward = HostReward(SCSTOptions(), [["a dog"], ["one cat"]], Vocabulary([*SPECIAL_WORDS, "a", "dog"]), DeviceMesh())
+records = [Record(0, ImageFile(""), (text,)) for text in ("a dog", "one cat")]
+reward = Rewards(SCSTOptions(), records, Vocabulary([*SPECIAL_WORDS, "a", "dog"]), DeviceMesh())
 images, tokens = np.arange(PICTURES) % 2, np.random.default_rng(0).integers(2, 6, (PICTURES, 5, 21))
-step = compiled(lambda x, y, z: (reward(x, y + (z @ z).sum().astype(int)).reward))  # JAX runs a cheap program inline.
+step = compiled(lambda x, y, z: reward(x, y + (z @ z).sum().astype(int), {}).total)  # JAX runs a cheap program inline.
 found = step(images, tokens, np.zeros((512, 512)))
-np.testing.assert_array_equal(found, reward.on_host(images, tokens)[..., 0])
+np.testing.assert_array_equal(found, reward.outside_step(images, tokens).total)
 assert found.any()
 """
 # A second CPU client under another name stands in for a card.

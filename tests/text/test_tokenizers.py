@@ -9,6 +9,7 @@ import tokenizers
 from osic_jax import OsicError
 from osic_jax.config import DataOptions
 from osic_jax.config.sections import SCSTOptions
+from osic_jax.data.records import ImageFile, Record
 from osic_jax.data.text import tokenize
 from osic_jax.devices import DeviceMesh
 from osic_jax.metrics.units import split_into_units
@@ -18,7 +19,7 @@ from osic_jax.text.sentences import as_sentence, reattach
 from osic_jax.text.subwords import Subwords
 from osic_jax.text.tokens import END, UNKNOWN
 from osic_jax.text.words import Vocabulary
-from osic_jax.training.rewards import HostReward
+from osic_jax.training.rewards import Rewards
 from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer
 
 ENGLISH = ["A dog runs on the grass .", "Two dogs run on the sand .", "A man 's dog sits , and waits ."] * 2
@@ -90,9 +91,10 @@ def test_turkish_references_match_what_a_model_writes(without_java):
 def test_whole_words_earn_the_reward_of_their_text():
     references = [["Aujourd'hui c'est un chien qu'il voit"], ["İki köpek koşuyor bugün"], ["Un chat dort ici"]]
     vocabulary = Vocabulary().grown([texts[0] for texts in references], 1)
-    reward = HostReward(SCSTOptions(), references, vocabulary, DeviceMesh()).on_host
+    records = [Record(0, ImageFile(""), tuple(texts)) for texts in references]
+    reward = Rewards(SCSTOptions(), records, vocabulary, DeviceMesh()).outside_step
     for image, (text,) in enumerate(references):  # A copy of the only reference has CIDEr-D's highest value.
-        assert reward(np.array([image]), np.array([[vocabulary.targets(text, 20)]]))[0, 0, 0] == pytest.approx(10)
+        assert reward(np.array([image]), np.array([[vocabulary.targets(text, 20)]])).total[0, 0] == pytest.approx(10)
 
 
 def test_a_special_tokens_text_is_spelt_out_by_a_unigram_tokenizer():

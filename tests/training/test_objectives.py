@@ -28,7 +28,7 @@ from osic_jax.training.objectives.base import MicroBatch
 from osic_jax.training.objectives.scst import against_baseline, policy_loss
 from osic_jax.training.objectives.short_rows import pack_drawn
 from osic_jax.training.objectives.xe import cross_entropy, mix_in_own_words
-from osic_jax.training.rewards import HostReward
+from osic_jax.training.rewards import Rewards
 from osic_jax.training.schedule import Schedule
 from osic_jax.training.state import Frozen
 from osic_jax.training.trainer import Trainer
@@ -72,15 +72,16 @@ def after_a_step(trainer, params, batch, step=0):
 
 
 def reward_of(tokens, tokenizer=VOCABULARY):
-    return HostReward(SCSTOptions(), TEXTS, tokenizer, DeviceMesh()).on_host(np.array([0]), np.array([tokens]))[0, :, 0]
+    rewards = Rewards(SCSTOptions(), RECORDS, tokenizer, DeviceMesh())
+    return rewards.outside_step(np.array([0]), np.array([tokens])).total[0]
 
 
 def test_an_object_that_no_reference_names_costs_the_penalty_once(tmp_path):
     (tmp_path / "synonyms.txt").write_text("dog, puppy\ncat, kitten\n")
-    references = [["two puppies run"], ["a kitten"]]
+    records = [Record(0, ImageFile(""), (text,)) for text in ("two puppies run", "a kitten")]
     tokens = np.array([[[A, DOG, END], [DOG, DOG, END], [A, END, PAD]]] * 2)
     plain, penalised = (
-        HostReward(options, references, VOCABULARY, DeviceMesh()).on_host(np.arange(2), tokens)[..., 0]
+        Rewards(options, records, VOCABULARY, DeviceMesh()).outside_step(np.arange(2), tokens).total
         for options in (SCSTOptions(), SCSTOptions(object_penalty=0.5, synonyms=str(tmp_path / "synonyms.txt")))
     )
     np.testing.assert_allclose(plain - penalised, [[0, 0, 0], [0.5, 0.5, 0]], atol=1e-6)

@@ -129,6 +129,7 @@ def _as_it_began(
         now = describe_split(train)
         if damaged - skipped:  # Damage may have changed a size.
             del now["image_sizes_digest"]
+        now.setdefault("prompts_digest", None)
         if all(began.get(key) == value for key, value in now.items()):
             return train
     return None

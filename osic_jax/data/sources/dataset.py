@@ -97,7 +97,7 @@ def with_extra_train(dataset: Dataset, options: DataOptions, *, download: bool =
     for number, path in enumerate(options.extra_paths, 1):
         try:
             with _collector_paused():
-                contents = _read(DataOptions(path), download)
+                contents = _read(DataOptions(path, prompt_column="" if options.reads_prompts else "none"), download)
         except OsicError as error:
             raise OsicError(
                 f"Can't read {path}, of data.extra_train, where the layout is detected and no key applies:\n{error}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from osic_jax.data.records import DataFault, Example, ImageSource
+from osic_jax.data.records import Answer, DataFault, Example, ImageSource
 from osic_jax.data.sources.names import MISSING, caption_key, is_true, meaning, split_in, split_named
 from osic_jax.errors import OsicError
 
@@ -84,7 +84,11 @@ class Listing:
         if isinstance(item, Example):
             entry = self._entry(item)
             if item.captions != ():  # That only lists the image.
+                known = len(entry.captions)
                 self._caption(entry, item.captions, item.where)
+                if item.prompt:
+                    prompt = _tidy_caption(item.prompt, item.where)
+                    entry.captions[known:] = [Answer.to(prompt, text) for text in entry.captions[known:]]
         elif isinstance(item, DataFault):
             self.problems.append(item)
         elif isinstance(item, Counted):

@@ -24,6 +24,7 @@ _COLUMNS = {
     # The answer is the caption where no other column is, and what was asked is then none.
     "answer": (r"(responses?|answers?|outputs?|completion|chosen|assistant|suffix)\d*", r"targets?|targettext"),
     "question": (r"(prompt|questions?|instructions?|query|input|user|system|prefix)\d*",),
+    "prompt": (r"prompt|question|instruction",),  # Beside a column of captions, where `user` may be the photographer.
     "dialogue": (r"conversations?|messages|dialog(ue)?s?|texts",),
     # In a table of results, what the model wrote, and the references that may stand beside it.
     "prediction": (
@@ -54,6 +55,7 @@ _INTEGER = re.compile(r"0|[1-9][0-9]{0,17}")
 
 CAPTION_NUMBER = r"(?:#[A-Za-z][\w-]{0,9})?#\d+"  # Flickr's `name.jpg#0`, or `name.jpg#en#0` with a language.
 IMAGE_ENDING = rf"\.(?i:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})(?:\.\d+)?(?:{CAPTION_NUMBER})?"
+IMAGE_TAG = re.compile(r"<img>(?:file://)?([^<]*)</img>|<\|?image(?:_\d+)?\|?>")  # A name, or a bare placeholder.
 _IMAGE = re.compile(rf"[^\t|\n]{{1,2000}}{IMAGE_ENDING}|[^\s#]+{CAPTION_NUMBER}")
 
 

@@ -27,4 +27,5 @@ DINOV2 = BackboneFamily(
     describe=describe,
     convert=lambda config, tensors: tower.convert(as_vit(config), tensors),
     resize=tower.resize,
+    resize_as_stated=tower.at_any_size,
 )

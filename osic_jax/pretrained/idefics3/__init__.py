@@ -10,14 +10,17 @@ from osic_jax.model.layers import Compute
 from osic_jax.model.parameters import PathFilter
 from osic_jax.model.projections import PixelShuffle
 from osic_jax.pretrained import llama
-from osic_jax.pretrained.family import BackboneFamily, Fields, LanguageModelFamily, VisionLanguageFamily
+from osic_jax.pretrained.family import BackboneFamily, Fields, LanguageModelFamily, LoraSites, VisionLanguageFamily
 from osic_jax.pretrained.llama.model import Llama, LlamaConfig
 from osic_jax.pretrained.settings import Settings, count, section
 from osic_jax.pretrained.siglip import SIGLIP
 from osic_jax.pretrained.tensors import Tensors
 from osic_jax.pretrained.vit import tower
 from osic_jax.pretrained.vit.model import ViTConfig
+from osic_jax.text.chat import IMAGE
 
+_AROUND = "<fake_token_around_image>"
+_CONNECTOR = "model.connector.modality_projection.proj"
 _TOWER_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}  # Where they are not SigLIP's.
 
 
@@ -28,6 +31,13 @@ class Idefics3Config(LlamaConfig):
     @property
     def pretrained(self) -> PathFilter:
         return dataclasses.replace(self.frozen, include=(*self.frozen.include, "embedding.out.*"))
+
+    def tile_marks(self, rows: int, columns: int) -> str:
+        lines = (
+            "".join(f"{_AROUND}<row_{row}_col_{column}>{IMAGE}" for column in range(1, columns + 1))
+            for row in range(1, rows + 1)
+        )
+        return "\n".join(lines) + "\n\n" if rows else ""
 
     def build_embedding(
         self, sight: tuple[int, int], options: Options, lora_rank: int, compute: Compute, rngs: nnx.Rngs
@@ -56,7 +66,7 @@ def describe_text(settings: Settings) -> tuple[Idefics3Config, int]:
 
 def convert_text(config: Idefics3Config, tensors: Tensors) -> None:
     tensors.discard(r"^model\.vision_model\.")
-    tensors.linear("embedding.out", "model.connector.modality_projection.proj", bias=False)
+    tensors.linear("embedding.out", _CONNECTOR, bias=False)
     tensors.rename(r"^model\.text_model\.", "model.")
     llama.convert(config, tensors)
 
@@ -69,6 +79,10 @@ def slots(settings: Settings, config: ViTConfig) -> dict[str, Any]:
     }
 
 
+def lora_sites(config: Idefics3Config) -> LoraSites:
+    return {"embedding.lora": [{_CONNECTOR: config.width}]} | llama.lora_sites(config, "model.text_model")
+
+
 IDEFICS3 = VisionLanguageFamily(
     tower=BackboneFamily(
         ViTConfig,
@@ -77,12 +91,14 @@ IDEFICS3 = VisionLanguageFamily(
         describe=describe_tower,
         convert=convert_tower,
         resize=tower.resize,
+        resize_as_stated=tower.at_any_size,
     ),
     language_model=LanguageModelFamily(
         Idefics3Config,
         describe_text,
         convert_text,
-        picture_marks=("<fake_token_around_image><global-img>", "<fake_token_around_image>"),
+        picture_marks=(f"{_AROUND}<global-img>", _AROUND),
     ),
     slots=slots,
+    lora_sites=lora_sites,
 )

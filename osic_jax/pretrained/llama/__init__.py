@@ -3,7 +3,7 @@
 import numpy as np
 
 from osic_jax.errors import OsicError
-from osic_jax.pretrained.family import LanguageModelFamily
+from osic_jax.pretrained.family import LanguageModelFamily, LoraSites
 from osic_jax.pretrained.llama.model import LlamaConfig
 from osic_jax.pretrained.settings import Settings, choice, count, positive, require, section
 from osic_jax.pretrained.tensors import Tensors
@@ -70,6 +70,19 @@ def convert(config: LlamaConfig, tensors: Tensors) -> None:
             converted[f"decoder.layers.{ours}.linear.kernel"] = np.stack(kernels)
     except ValueError as error:
         raise tensors.error(f"its layers' {ours} differ in shape") from error
+
+
+def lora_sites(config: LlamaConfig, prefix: str) -> LoraSites:
+    keys = config.key_value_heads * config.head_width
+    outputs = {"q_proj": config.heads * config.head_width, "k_proj": keys, "v_proj": keys, "o_proj": config.width}
+    outputs |= {"gate_proj": config.hidden, "up_proj": config.hidden, "down_proj": config.width}
+    return {
+        f"decoder.layers.{ours}.lora": [
+            {f"{prefix}.layers.{layer}.{part}": outputs[part.partition(".")[2]] for part in parts}
+            for layer in range(config.layers)
+        ]
+        for ours, parts in _PROJECTIONS.items()
+    }
 
 
 LLAMA = LanguageModelFamily(LlamaConfig, describe, convert)

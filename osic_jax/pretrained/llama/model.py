@@ -62,6 +62,9 @@ class LlamaConfig:
     def activations_per_token(self) -> int:
         return self.layers * (2 * self.hidden + 6 * self.width)
 
+    def tile_marks(self, rows: int, columns: int) -> str | None:
+        return None
+
     def build_embedding(
         self, sight: tuple[int, int], options: Options, lora_rank: int, compute: Compute, rngs: nnx.Rngs
     ) -> nnx.Module | None:
@@ -158,7 +161,8 @@ class Projection(nnx.Module):
     """A pretrained linear map, and LoRA's addition to it."""
 
     def __init__(self, inputs: int, outputs: int, lora_rank: int, compute: Compute, rngs: nnx.Rngs) -> None:
-        self.linear = linear(inputs, outputs, compute, rngs, bias=False, pretrained=True)
+        self.dtype = compute.dtype
+        self.linear = linear(inputs, outputs, compute, rngs, bias=False, pretrained=True, has_outliers=True)
         self.linear.kernel.set_metadata(widened_in_use=True)  # A layer at a time, and never the whole stack.
         self.lora = lora(inputs, outputs, lora_rank, compute, rngs)
 
@@ -174,13 +178,11 @@ class ResidualProjection(Projection):
     """Adds to the residual stream, where models that were trained in bfloat16 keep values too large for float16."""
 
     def _project(self, rows: Float[Array, "M c"]) -> Float[Array, "M D"]:
-        if self.linear.dtype != "float16":
+        if self.dtype != "float16":
             return super()._project(rows)
         rows = rows.astype(jnp.float32)
         y = float16_product(rows, self.linear.kernel[...])
-        if self.lora is not None:
-            y += float16_product(float16_product(rows, self.lora.lora_a[...]), self.lora.lora_b[...])
-        return y
+        return y if self.lora is None else y + rows @ self.lora.lora_a[...] @ self.lora.lora_b[...]
 
 
 class LlamaLayer(nnx.Module):
@@ -214,12 +216,25 @@ def _joined(prefix: KeysValues, caption: KeysValues) -> KeysValues:
     return jax.tree.map(lambda first, second: jnp.concatenate([first, second], axis=2), prefix, caption)
 
 
-def _spliced(text: Array, picture: Array, place: Int[Array, "B 1"]) -> Array:
-    """Returns each row of `text`, with the picture's T entries where it has the one at `place`."""
-    words, tokens = text.shape[1], picture.shape[1]
-    index = jnp.arange(words - 1 + tokens)
-    source = jnp.select([index < place, index < place + tokens], [index, words + index - place], index + 1 - tokens)
-    return jax.vmap(lambda row, order: row[order])(jnp.concatenate([text, picture], axis=1), source)
+def _spliced(
+    words: Float[Array, "B K D"], memory: Float[Array, "B T D"], inputs: ModelInput
+) -> tuple[Float[Array, "B L D"], Bool[Array, "B L"]]:
+    """Returns the prompt with a tile's tokens in the place of each `PICTURE`, and which entries are no padding."""
+    tiles = 1 if inputs.tile_mask is None else jnp.shape(inputs.tile_mask)[1]
+    length, tokens = words.shape[1], memory.shape[1] // tiles
+    places = jnp.arange(length + tiles * (tokens - 1))
+
+    def splice(entries: Array, ids: Int[Array, "K"], mask: Bool[Array, "K"]) -> tuple[Array, Array]:
+        is_tile = ids == PICTURE
+        widths = mask * jnp.where(is_tile, tokens, 1)
+        ends = widths.cumsum()
+        word = jnp.minimum((ends <= places[:, None]).sum(1), length - 1)
+        in_memory = is_tile.cumsum()[word] * tokens - (ends[word] - places)
+        source = jnp.where(is_tile[word], length + in_memory, word)
+        return jnp.take(entries, source, axis=0, mode="clip"), places < ends[-1]
+
+    prompt = (jnp.asarray(inputs.prompt_ids), jnp.asarray(inputs.prompt_mask))
+    return jax.vmap(splice)(jnp.concatenate([words, memory], axis=1), *prompt)
 
 
 class Llama(nnx.Module):
@@ -236,16 +251,17 @@ class Llama(nnx.Module):
         """Without a `memory_width` there is no connector, and the memory is read as it is."""
         self.config = config
         self.dtype = compute.dtype
-        self.connector = None if memory_width is None else linear(memory_width, config.width, compute, rngs)
+        self.connector = (
+            None if memory_width is None else linear(memory_width, config.width, compute.without_int8(), rngs)
+        )
         self.words = nnx.Param(
             jnp.zeros((vocabulary_size, config.width)), role=Role.TABLE, widened_in_use=not config.tied
         )
         keys = jax.random.split(rngs(), config.layers)
         self.layers = jax.vmap(lambda key: LlamaLayer(config, lora_rank, compute, nnx.Rngs(key)))(keys)
         self.norm = RMSNorm(config)
-        self.output = (
-            None if config.tied else linear(config.width, vocabulary_size, compute, rngs, bias=False, pretrained=True)
-        )
+        options = {"bias": False, "pretrained": True, "has_outliers": True}
+        self.output = None if config.tied else linear(config.width, vocabulary_size, compute, rngs, **options)
 
     def _embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... D"]:
         return jnp.take(self.words[...], tokens, axis=0).astype(jnp.float32)
@@ -257,11 +273,7 @@ class Llama(nnx.Module):
 
     def read(self, memory: Float[Array, "B T D"], inputs: ModelInput) -> Prefix:
         picture = memory if self.connector is None else self.connector(memory).astype(jnp.float32)
-        ids = jnp.asarray(inputs.prompt_ids)
-        place = jnp.argmax(ids == PICTURE, axis=1, keepdims=True)
-        x = _spliced(self._embed(jnp.maximum(ids, 0)), picture, place)
-        token_mask = jnp.ones(memory.shape[:2], bool) if inputs.token_mask is None else inputs.token_mask
-        present = _spliced(jnp.asarray(inputs.prompt_mask), jnp.asarray(token_mask), place)
+        x, present = _spliced(self._embed(jnp.maximum(jnp.asarray(inputs.prompt_ids), 0)), picture, inputs)
         angles = rotary_angles(self.config, present.cumsum(1) - 1)
         causal = jnp.tri(x.shape[1], dtype=bool) & present[:, None]
 

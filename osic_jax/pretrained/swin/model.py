@@ -111,7 +111,7 @@ class PatchMerging(nnx.Module):
 class Swin(nnx.Module):
     def __init__(self, config: SwinConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
         self.config, self.compute = config, compute
-        self.embed = linear(3 * config.patch**2, config.width, compute, rngs)
+        self.embed = linear(3 * config.patch**2, config.width, compute.without_int8(), rngs)
         self.embed_norm = LayerNorm(config.width)
         stages = []
         for (side, width), depth, heads in zip(config.sights, config.depths, config.heads, strict=True):

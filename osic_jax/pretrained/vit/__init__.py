@@ -20,4 +20,5 @@ VIT = BackboneFamily(
     describe=partial(tower.describe, epsilon=1e-12, activation="gelu"),
     convert=convert,
     resize=tower.resize,
+    resize_as_stated=tower.at_any_size,
 )

@@ -75,8 +75,8 @@ class ViTBlock(nnx.Module):
         self.mlp = FeedForward(config.width, config.hidden, ACTIVATIONS[config.activation], compute, rngs)
         self.mlp_gain = nnx.Param(jnp.ones(config.width)) if config.gains else None
 
-    def __call__(self, x: Float[Array, "B T c"]) -> Float[Array, "B T c"]:
-        branch = self.attention(self.attention_norm(x))
+    def __call__(self, x: Float[Array, "B T c"], bias: Float[Array, "1 T T"] | None = None) -> Float[Array, "B T c"]:
+        branch = self.attention(self.attention_norm(x), bias)
         x += branch if self.attention_gain is None else self.attention_gain[...] * branch
         branch = self.mlp(self.mlp_norm(x))
         return x + (branch if self.mlp_gain is None else self.mlp_gain[...] * branch)
@@ -86,7 +86,7 @@ class ViT(nnx.Module):
     def __init__(self, config: ViTConfig, compute: Compute = Compute(), *, rngs: nnx.Rngs) -> None:
         self.config, self.compute = config, compute
         tokens = config.class_token + (config.image_size // config.patch) ** 2
-        self.embed = linear(3 * config.patch**2, config.width, compute, rngs, bias=not config.embed_norm)
+        self.embed = linear(3 * config.patch**2, config.width, compute.without_int8(), rngs, bias=not config.embed_norm)
         self.embed_norm = LayerNorm(config.width, config.epsilon) if config.embed_norm else None
         self.class_token = nnx.Param(0.02 * rngs.normal((config.width,))) if config.class_token else None
         self.positions = nnx.Param(0.02 * rngs.normal((tokens, config.width)))
@@ -96,17 +96,23 @@ class ViT(nnx.Module):
             if isinstance(layer, nnx.Linear):
                 layer.kernel.set_metadata(widened_in_use=True)  # So that a tower in 16 bits is never whole in 32.
 
-    def __call__(self, pixels: Float[Array, "B S S 3"], key: DropoutKey = None) -> list[Float[Array, "B h h c"]]:
-        """`key` is there for the backbones' common signature; these have no dropout."""
+    def states(self, pixels: Float[Array, "B S S 3"]) -> list[Float[Array, "B T c"]]:
+        """Returns the tokens before the first block and after each one. Any class token comes first."""
         used = self.config.image_size - self.config.image_size % self.config.patch  # As in a strided convolution.
         patches = self.embed(fold(pixels[:, :used, :used], self.config.patch))
-        batch, side, _, width = patches.shape
+        batch, _, _, width = patches.shape
         x = patches.reshape(batch, -1, width)
         if self.class_token is not None:
             x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (batch, 1, width)), x], axis=1)
         x += self.positions[...]
         if self.embed_norm is not None:
             x = self.embed_norm(x)
-        states = [x, *(x := run_block(block, self.compute, x) for block in self.blocks)]
+        return [x, *(x := run_block(block, self.compute, x) for block in self.blocks)]
+
+    def __call__(self, pixels: Float[Array, "B S S 3"], key: DropoutKey = None) -> list[Float[Array, "B h h c"]]:
+        """`key` is there for the backbones' common signature; these have no dropout."""
+        states = self.states(pixels)
+        side = self.config.image_size // self.config.patch
         tapped = (states[self.config.depth * quarter // 4][:, -side * side :] for quarter in (1, 2, 3, 4))
-        return [average_pool(self.norm(state).reshape(patches.shape), self.config.grid) for state in tapped]
+        grids = (self.norm(state).reshape(pixels.shape[0], side, side, self.config.width) for state in tapped)
+        return [average_pool(grid, self.config.grid) for grid in grids]

@@ -130,8 +130,12 @@ def convert(config: ViTConfig, tensors: Tensors) -> None:
         tensors.converted["class_token"] = tensors.take("embeddings.class_embedding").ravel()
     tensors.converted["positions"] = _positions(config, tensors)
     tensors.norm("norm", "post_layernorm")
+    convert_blocks(config, tensors, "blocks", "encoder.layers")
+
+
+def convert_blocks(config: ViTConfig, tensors: Tensors, our_prefix: str, their_prefix: str) -> None:
     for block in range(config.depth):
-        ours, theirs = f"blocks.{block}", f"encoder.layers.{block}"
+        ours, theirs = f"{our_prefix}.{block}", f"{their_prefix}.{block}"
         tensors.norm(f"{ours}.attention_norm", f"{theirs}.layer_norm1")
         tensors.linear(f"{ours}.attention.qkv", *(f"{theirs}.self_attn.{part}_proj" for part in "qkv"))
         tensors.linear(f"{ours}.attention.out", f"{theirs}.self_attn.out_proj")

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -45,6 +46,8 @@ class MicroBatch(NamedTuple):
     key: PartKey
     parts: int  # Micro-batches in the batch.
     mean_tokens: Float[Array, ""] | float  # Of their references. Dividing by it has every token count the same.
+    start: OSIC | None = None  # The model as the run began, if the objective `needs_start`.
+    weights: Any = None  # The objective's own `weights`.
 
     def image_keys(self) -> Key[Array, "B"]:
         """Returns a key for each image, from its place in the whole batch, however that is divided."""
@@ -82,6 +85,8 @@ class Objective(abc.ABC):
     metrics: tuple[str, ...]  # What is logged: "loss" among them, and first the one to show.
     model_options: ClassVar[tuple[str, ...]] = ()  # Its options that each name a MODEL, to be loaded frozen.
     references: EncodedCaptions | None = None  # Set it to get each batch's captions.
+    needs_start = False  # Set it to get the model as the run began. Only the weights that train are held twice.
+    weights: Mapping[str, Any] = MappingProxyType({})  # Arrays of its own, which are put on the devices once.
     failure: Exception | None = None  # Of the part of a step that runs on the host. Such a step learns nothing.
     unpacked: tuple[int, int]  # The most captions in an image's row, and the most tokens in a caption.
     row_length: int  # The most tokens in such a row.

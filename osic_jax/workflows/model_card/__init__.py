@@ -61,13 +61,15 @@ def model_card(model: TrainedModel, out: Path, export_format: str, dtype: str) -
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    templates.filters |= {"code": _code, "public_name": public_name}
+    templates.filters |= {"code": _code, "public_name": public_name, "literal": ascii}
+    is_adapter = export_format == "peft"
     metadata = ModelCardData(
-        library_name="osic-jax",
+        library_name="peft" if is_adapter else "osic-jax",
         pipeline_tag="image-to-text",
-        tags=["image-captioning", "onnx" if export_format == "onnx" else "jax"],
+        tags=["image-captioning", {"osic": "jax", "onnx": "onnx", "peft": "lora"}[export_format]],
         base_model=bases or None,
-        base_model_relation="finetune" if bases else None,  # The hub would take several base models for a merge.
+        # The hub would take several base models for a merge.
+        base_model_relation=("adapter" if is_adapter else "finetune") if bases else None,
         license="other" if research_only else None,
     )
     text = templates.get_template("card.md").render(
@@ -76,6 +78,8 @@ def model_card(model: TrainedModel, out: Path, export_format: str, dtype: str) -
         dtype=dtype,
         config=recipe.config.without_paths(),
         step=model.step,
+        resizing=recipe.resizing,
+        max_tokens=recipe.max_tokens,
         data=recipe.data,
         datasets=datasets,
         starting_models=sorted(recipe.trained_on.models),

@@ -24,7 +24,7 @@ from osic_jax.workflows.report.insight import insights
 from osic_jax.workflows.unseen import unseen_by
 
 _CURVES = {"Loss": "loss", "Learning rate": "learning_rate", "Reward": "reward", "Validation CIDEr": "val_cider"}
-_CURVES |= {"Validation loss": "val_loss", "Validation reward": "val_reward"}
+_CURVES |= {"Validation loss": "val_loss", "Validation reward": "val_reward", "KL divergence": "kl"}
 _MOST_POINTS = 1000
 _PER_GROUP = 4
 _SIDE_BY_SIDE = 12
@@ -46,7 +46,8 @@ def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
 
 def _curves(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     plots = {}
-    for title, key in _CURVES.items():
+    rewards = {key: key for line in lines for key in line if key.startswith("reward/")}
+    for title, key in (_CURVES | (rewards if len(rewards) > 1 else {})).items():
         if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
             plots[title] = pictures.curves({title: points[:: -(-len(points) // _MOST_POINTS)]}, "step")
     return plots
@@ -55,7 +56,8 @@ def _curves(lines: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 def stored_data(run: RunFolder, overrides: Mapping[str, Any], trust: Trust) -> Dataset:
     config = run.config().for_use(overrides)
     require_trust_in_reader(config, overrides, trust, run.path)
-    return open_dataset(config.data, run.history())
+    dataset = open_dataset(config.data, run.history())
+    return dataset.by_prompt() if config.model.decoder.is_pretrained else dataset
 
 
 def _side_by_side(improvement: Improvement, dataset: Dataset) -> list[dict[str, Any]]:

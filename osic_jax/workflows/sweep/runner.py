@@ -1,6 +1,6 @@
 """Trains and scores a sweep's runs, one after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -16,12 +16,14 @@ from osic_jax.workflows.evaluate import evaluate
 from osic_jax.workflows.train import train
 
 
-def _is_scored(run: RunFolder, split: str | None, metrics: Sequence[str]) -> bool:
+def _is_scored(run: RunFolder, split: str | None, metrics: ExtraMetrics) -> bool:
     try:
         scored = current_evaluation(run, split)
     except OsicError:  # Scoring again replaces damaged files.
         return False
-    return scored is not None and set(metrics) <= set(scored.scores.get("metrics", ()))
+    if scored is None or metrics.match_model not in (None, scored.scores.get("match_model")):
+        return False
+    return set(metrics.names) <= set(scored.scores.get("metrics", ()))
 
 
 def train_and_score(
@@ -38,7 +40,7 @@ def train_and_score(
         say(f"\nRun {number} of {len(runs)}: {workdir / folder}")
         try:
             train(config, workdir / folder, overrides, trust_code=trust_code)
-            if not _is_scored(RunFolder(workdir / folder), split, metrics.names):
+            if not _is_scored(RunFolder(workdir / folder), split, metrics):
                 # Training has just refused any code that the user neither named nor trusts.
                 evaluate(workdir / folder, split, metrics=metrics, trust_code=True)
         except Exception as error:  # Whatever stops one run, the others are still worth having.

@@ -69,7 +69,7 @@ def warn_if_unfinished(source: TrainedModel) -> None:
         return
     config = source.trained_with
     last = source.run.checkpoints.steps()[-1]
-    planned = Schedule.of(config, source.recipe.data["train"]["images"]).planned_steps
+    planned = Schedule.of(config, source.recipe.training_examples).planned_steps
     if not source.run.checkpoints.info(last).get("finished"):
         warn(f"The run in {source.run} has not finished. Starting from its best weights so far.")
     elif last < planned and last == config.train.max_steps:

@@ -59,6 +59,8 @@ def check_same_data(data: dict[str, Any], stored: Recipe, run: RunFolder) -> Non
             what += ", and now has {images:,} and {captions:,}".format(**now)
         elif now["captions_digest"] != was["captions_digest"]:
             what = "has other captions or ids"
+        elif now.get("prompts_digest") != was.get("prompts_digest"):
+            what = "has other prompts"
         else:
             what = "has other image files"
         raise OsicError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from osic_jax.config import Config, bundled_names
-from osic_jax.config.inheritance import changes, inherit
+from osic_jax.config.inheritance import changes, inherit, with_prompts_of
 from osic_jax.console import say
 from osic_jax.data.fingerprint import describe_data
 from osic_jax.data.records import Dataset, captions_of
@@ -16,6 +16,7 @@ from osic_jax.data.sources.check import usable
 from osic_jax.data.sources.dataset import with_extra_train
 from osic_jax.data.sources.splits import History, StoredSplit
 from osic_jax.errors import OsicError
+from osic_jax.metrics.match import open_matcher
 from osic_jax.model.parameters import BACKBONE, Role
 from osic_jax.pretrained.backbones import starting_backbone
 from osic_jax.pretrained.language_models import open_language_model
@@ -42,7 +43,13 @@ from osic_jax.workflows.train.data import (
     open_training_data,
     resumed_data,
 )
-from osic_jax.workflows.train.text import blank_tokenizer, learn_tokenizer, refuse_other_tokenizer, with_sentences_like
+from osic_jax.workflows.train.text import (
+    blank_tokenizer,
+    learn_tokenizer,
+    refuse_other_tokenizer,
+    with_sentences_like,
+    with_usual_prompt,
+)
 
 _USED_SPLITS = ("train", "val")
 
@@ -107,11 +114,14 @@ def _new_run(config: Config, run: RunFolder, trust: Trust) -> Plan:
     backbone, pretrained = starting_backbone(config.model.backbone)
     # Before the images are checked, which takes long. The vocabulary is not known yet, and is small beside the rest.
     draft = Recipe(config, backbone, blank if language_model else Vocabulary(), language_model=language_model)
+    draft.check_input()
     check_fits_memory(draft.try_out(), draft.trainable(draft.blueprint()), mesh.memory() * mesh.devices)
 
     dataset = usable(joined, config.data, _USED_SPLITS)
     data = describe_data(dataset)
-    schedule = checked_schedule(config, data["train"]["images"])
+    dataset = draft.examples_of(dataset)
+    config = with_usual_prompt(dataset.splits["train"], config)
+    schedule = checked_schedule(config, len(dataset.splits["train"]))
     tokenizer = learn_tokenizer(config.data, captions_of(dataset.splits["train"]), blank, None)
     recipe = Recipe(config, backbone, tokenizer, data, TrainedOn.of(dataset.splits["train"]), language_model)
     params = recipe.first_weights(pretrained)
@@ -128,6 +138,7 @@ def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> Plan:
     source = _open_source(starting_model(config, run), trust)
     config = inherit(config, source.trained_with)
     config.check()
+    dataclasses.replace(source.recipe, config=config).check_input()
     _load_components(config, trust, source.folder)
     others = _open_frozen_models(config, trust)
     learns_tokens = not config.train.continues
@@ -145,7 +156,9 @@ def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> Plan:
     dataset = usable(with_extra_train(found, config.data, download=True), config.data, _USED_SPLITS)
     check_held_out(source, inherited, dataset, config.data)
     data = describe_data(dataset)
-    schedule = checked_schedule(config, data["train"]["images"])
+    dataset = source.recipe.examples_of(dataset)
+    config = with_usual_prompt(dataset.splits["train"], config)
+    schedule = checked_schedule(config, len(dataset.splits["train"]))
 
     tokenizer = source.recipe.tokenizer
     if learns_tokens:
@@ -171,6 +184,7 @@ def _run_from_model(config: Config, run: RunFolder, trust: Trust) -> Plan:
 def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> Plan:
     asked = config
     stored_config = run.config()
+    config = with_prompts_of(config, stored_config)
     if config.train.init_from:
         config = inherit(config, stored_config, resuming=True)
     config.check()
@@ -190,10 +204,11 @@ def _resumed_run(config: Config, run: RunFolder, trust: Trust) -> Plan:
         return _run_from_model(asked.updated({"train.init_from": stored_config.train.init_from}), run, trust)
     data = describe_data(dataset)
     check_same_data(data, stored, run)
-    schedule = checked_schedule(config, data["train"]["images"])
+    dataset = stored.examples_of(dataset)
+    schedule = checked_schedule(config, len(dataset.splits["train"]))
 
     checkpoint = run.checkpoints.resume()
-    refuse_rise_of_rate(Schedule.of(stored_config, data["train"]["images"]), schedule, checkpoint.step, run)
+    refuse_rise_of_rate(Schedule.of(stored_config, len(dataset.splits["train"])), schedule, checkpoint.step, run)
     recipe = dataclasses.replace(stored, config=config)
     setup = Setup(recipe, dataset, schedule, mesh, is_resumed=True, frozen_models=_open_frozen_models(config, trust))
     start = run.start(trust) if checkpoint.step == 0 else None
@@ -222,6 +237,8 @@ def _load_components(config: Config, trust: Trust, named_in: Path) -> None:
     require_trust(config.code(), trust, named_in)
     for component in config.components():
         component.load()
+    if "match" in config.scst.rewards:
+        open_matcher(config.scst.match_model)
 
 
 def _with_new_tokens(planned: Plan, start: Recipe) -> Plan:

@@ -1,10 +1,12 @@
-"""How a run writes: with a new tokenizer, the user's or the starting model's, and in sentences or not."""
+"""How a run writes: with which tokenizer, in sentences or not, and to what prompt."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from osic_jax.config import Config, DataOptions
 from osic_jax.console import say, warn
+from osic_jax.data.records import Record
 from osic_jax.errors import OsicError
 from osic_jax.pretrained.hub import HubError, fetch, is_hub_id
 from osic_jax.text.sentences import as_sentence, reattach
@@ -63,3 +65,17 @@ def with_sentences_like(captions: Sequence[str], config: Config) -> Config:
         return config
     sentences = sum(text == as_sentence(text) for text in map(reattach, captions))
     return config.updated({"decode.sentences": sentences > len(captions) / 2})
+
+
+def with_usual_prompt(records: Sequence[Record], config: Config) -> Config:
+    """Makes the data's commonest prompt the model's own, unless the user gave one or some captions have none."""
+    counts = Counter(record.prompt for record in records)
+    if not any(counts):
+        return config
+    if "model.decoder.prompt" not in config.explicit and "" not in counts:
+        config = config.updated({"model.decoder.prompt": counts.most_common(1)[0][0]})
+    say(
+        f"Captions are learnt with the data's own prompts, which number {len(counts.keys() - {''}):,}. "
+        f"Where none is given, the model is asked {config.model.decoder.prompt!r:.200}."
+    )
+    return config

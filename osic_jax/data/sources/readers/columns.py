@@ -15,6 +15,7 @@ from osic_jax.data.records import DataFault, Example, ImageSource
 from osic_jax.data.sources.listing import Counted, Item, Note, flagged
 from osic_jax.data.sources.names import (
     CAPTION_NUMBER,
+    IMAGE_TAG,
     MISSING,
     as_id,
     caption_key,
@@ -33,7 +34,7 @@ from osic_jax.text.scripts import is_unspaced
 
 SAMPLE_ROWS = 200
 PREDICTED = "<predicted>"  # As `caption_column`, it asks for the column that a model wrote.
-PROMPT = "user"  # The column that a conversation's prompts are put in.
+PROMPT = "<user>"  # The column that a conversation's prompts are put in.
 _NUMBERED = re.compile(rf"(?:(\.\w+){CAPTION_NUMBER}|^([^\s#]+){CAPTION_NUMBER})$")
 _CODE = re.compile(r"(?=[!-~]*[\d/\\@])[!-~]+|(?i:true|false)")  # An id, a date, an address or a flag.
 _PACKED = re.compile(r"""\s*[\[({][\s\[{]*["']|\s*\[\]\s*$""")
@@ -75,6 +76,7 @@ class Columns:
     row_id: str | None
     prompts: tuple[str, ...]  # The columns that say what was asked, where the captions are answers.
     prompts_by_image: Mapping[str, set[str]]  # Empty if every answer is to be read.
+    kept_prompts: tuple[str, ...]  # The columns whose text goes with each caption, as its prompt.
 
     def examples(self, row: Row, where: str) -> Iterator[Item]:
         value = parse_cell(row.get(self.image))
@@ -105,19 +107,20 @@ class Columns:
         own_id = None if self.id is None or group else as_id(row.get(self.id))
         if one_each := len(images) > 1 and isinstance(captions, list) and len(captions) == len(images):
             yield Note("Where a row has as many captions as images, each image gets its own, in order.")
+        prompt = IMAGE_TAG.sub("", _prompt(row, self.kept_prompts)).strip()
         for image, texts in zip(images or [None], captions if one_each else itertools.repeat(captions), strict=False):
             if isinstance(image, Embedded):
-                yield Example(image.image, texts, split, own_id, group and where, where, image.name)
+                yield Example(image.image, texts, split, own_id, group and where, where, image.name, prompt=prompt)
                 continue
             name = as_id(image.get("path") if isinstance(image, dict) else image)  # As Hugging Face exports it.
             if name is None or name in MISSING:
                 yield DataFault(where, f"no image is named under {self.image!r}, so the row is skipped")
             elif isinstance(name, int):
-                yield Example(str(name), texts, split, name if self.id is None else own_id, group, where)
+                yield Example(str(name), texts, split, name if self.id is None else own_id, group, where, prompt=prompt)
             else:
                 name = _NUMBERED.sub(r"\1\2", name) if "#" in name else name
                 row_id = None if self.row_id is None or group else as_id(row.get(self.row_id))
-                yield Example(name, texts, split, own_id, group, where, row_id=row_id)
+                yield Example(name, texts, split, own_id, group, where, row_id=row_id, prompt=prompt)
 
     def _answers_a_question(self, row: Row, answer: object) -> bool:
         """A question may ask for a caption, unless its answer is one word or its image has other prompts too."""
@@ -151,6 +154,10 @@ def choose_columns(
     image = image or _image_column(values, path)
     several_images = len(set(map(str, values.pop(image, [])))) > 2
 
+    is_named = options.prompt_column not in ("", "none")
+    named_prompts = (require_column(options.prompt_column, "prompt", names, path),) if is_named else ()
+    values = {name: cells for name, cells in values.items() if name not in named_prompts}
+
     def is_constant(name: str) -> bool:
         first = values[name][0]
         return several_images and all(_is_blank(row.get(name)) or parse_cell(row[name]) == first for row in rows())
@@ -182,6 +189,7 @@ def choose_columns(
         prompts_by_image.setdefault(_image_key(row, image), set()).add(_prompt(row, prompts))
     if len(distinct := sorted(set().union(*prompts_by_image.values()))) > 1:
         notes.append(Note(f"The prompts differ, as in {quoted(distinct[:3])}. Check that all ask for a caption."))
+    kept_prompts = named_prompts or _prompt_columns(rest, prompts, sample, image, notes)
     return Columns(
         image,
         tuple(captions),
@@ -193,8 +201,26 @@ def choose_columns(
         languages=tuple(languages or present),
         row_id=next((name for name in rest if plain(name) == "id"), None),
         prompts=prompts,
-        prompts_by_image={} if asked else prompts_by_image,
+        prompts_by_image={} if asked or is_named else prompts_by_image,
+        kept_prompts=kept_prompts if options.reads_prompts else (),
     )
+
+
+def _prompt_columns(
+    names: Sequence[str], of_answers: Sequence[str], sample: Sequence[Row], image: str, notes: list[Note]
+) -> tuple[str, ...]:
+    """Returns the columns that a model is to be asked. `of_answers` say what was asked, if the captions are answers."""
+    if PROMPT in names:
+        return (PROMPT,)
+    if of_answers:
+        return tuple(name for name in of_answers if plain(name) != "system")
+    found = tuple(meaning("prompt", names)[:1])
+    pairs = {(_image_key(row, image), _prompt(row, found)) for row in sample}
+    if len(pairs) > 2 and all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True)):
+        mend = f"--config.data.prompt_column={found[0]} reads it."
+        notes.append(Note(f"Each image has its own {found[0]!r}, as if made from it, so that is no prompt. {mend}"))
+        return ()
+    return found
 
 
 def _prompt(row: Row, columns: Sequence[str]) -> str:
@@ -281,7 +307,7 @@ def _predicted_column(values: _Values, path: Path) -> str:
 
 def _is_prompt(name: str, cells: list[Any], answered: bool) -> bool:
     """A `prompt` column with no answers beside it is not one: it holds the text that each image was made from."""
-    if meaning("question", [name]):
+    if name == PROMPT or meaning("question", [name]):
         return answered or not meaning("caption", [name])
     return answered and _mostly([isinstance(cell, str) and cell.rstrip().endswith("?") for cell in cells])
 

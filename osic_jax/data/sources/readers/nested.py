@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +10,11 @@ from typing import Any
 from osic_jax.config import DataOptions
 from osic_jax.data.records import DataFault
 from osic_jax.data.sources.listing import Counted, Item, flagged
-from osic_jax.data.sources.names import meaning, names_an_image
+from osic_jax.data.sources.names import IMAGE_TAG, meaning, names_an_image
 from osic_jax.data.sources.readers.columns import PROMPT, SAMPLE_ROWS, Row, Unclear, choose_columns, parse_cell
 from osic_jax.errors import OsicError
 
 _ASSISTANTS = ("gpt", "assistant", "model", "bot", "ai")
-_IMAGE_TAG = re.compile(r"<img>(?:file://)?([^<]*)</img>|<\|?image(?:_\d+)?\|?>")  # A name, or a bare placeholder.
 
 Rows = Callable[[], Iterable[tuple[str, Any]]]  # Yields each row with its place, and is called more than once.
 _Flat = Iterable[dict[str, Any] | DataFault | Counted]
@@ -127,7 +125,7 @@ def _exchanges(turns: Iterable[tuple[str, Any]]) -> list[_Exchange]:
         if exchanges[-1].answer is not None:
             exchanges.append(_Exchange())
         if speaker in _ASSISTANTS:
-            exchanges[-1].answer = _IMAGE_TAG.sub("", _tagged_text(content))
+            exchanges[-1].answer = IMAGE_TAG.sub("", _tagged_text(content))
         elif speaker != "system":
             exchanges[-1].prompt += _tagged_text(content) + " "
     return exchanges
@@ -141,7 +139,7 @@ def _flatten_conversation(keys: Sequence[str], image: str, answer: str, row: Row
     lists = {name: value for name, value in rest.items() if isinstance(value, list)}
     lists = {name: v for name, v in lists.items() if name == image or names_an_image(v) or meaning("image", [name])}
     count = max(map(len, lists.values()), default=0)
-    tags = [_IMAGE_TAG.findall(exchange.prompt) for exchange in exchanges]
+    tags = [IMAGE_TAG.findall(exchange.prompt) for exchange in exchanges]
     if count > 1 and len(exchanges) > 1 and count != sum(map(len, tags)):
         yield DataFault(where, f"{count} images need an <image> tag each to find their answers, so the row is skipped")
         return
@@ -153,7 +151,7 @@ def _flatten_conversation(keys: Sequence[str], image: str, answer: str, row: Row
         if not count and any(names) and (start or not rest.get("image")):
             images = {"image": list(filter(None, names))}
         if names and (start == 0 or any(images.values())):
-            yield rest | images | {PROMPT: _IMAGE_TAG.sub("", exchange.prompt).strip(), answer: exchange.answer}
+            yield rest | images | {PROMPT: IMAGE_TAG.sub("", exchange.prompt).strip(), answer: exchange.answer}
         else:
             yield Counted(where, "answers left out because their prompt brings no image")
         start += len(names)

@@ -63,8 +63,9 @@ def _fault(example: Any) -> str:
         return f"its captions are {str(captions)[:60]}, not a text or a list of texts"
     if not isinstance(example.id, int | str | None):
         return f"its id is {type(example.id).__name__}, not int or str"
-    if not all(isinstance(text, str) for text in (example.split, example.group, example.where, example.name)):
-        return "its split, group, where and name must be texts"
+    texts = (example.split, example.group, example.where, example.name, example.prompt)
+    if not all(isinstance(text, str) for text in texts):
+        return "its split, group, where, name and prompt must be texts"
     return ""
 
 

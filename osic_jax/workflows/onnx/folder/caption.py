@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from osic_jax.console import warn
-from osic_jax.data.images import Picture, UnreadableImage, find_images, load_to_caption
+from osic_jax.data.images import Picture, Resizing, UnreadableImage, find_images, load_to_caption
 from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
 from osic_jax.text.captions import cut_warning, shown_caption, tokenizer_from_json
@@ -72,7 +72,7 @@ class Captioner:
     def load(self, picture: Picture) -> np.ndarray:
         """Loads a path, bytes, a binary file, a PIL image or an array. Raises OsicError if it can't be read."""
         try:
-            return load_to_caption(picture, [(self._size, self._resize_filter)])[0]
+            return load_to_caption(picture, [Resizing(self._size, self._resize_filter)])[0]
         except UnreadableImage as error:
             if isinstance(error.__cause__, ModuleNotFoundError):
                 raise UnreadableImage(error.name, f"it needs `pip install {error.__cause__.name}`") from None
