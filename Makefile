@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Python 3.11 gets an older JAX, in which int8 is slow.
+PYTHON ?= $(shell .ci/find-python 3.13 3.12 2>/dev/null || echo python3)
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda12)
 
 # Three environments, each made on first use. PyTorch's cuDNN would overwrite JAX's, so it has only CPU JAX beside it.

@@ -2,7 +2,7 @@
 
     python main.py --config cpu_scst_long [--config.train.init_from=RUN]
 
-docs/results.md gives its time and its scores on Flickr8k.
+On Flickr8k it takes 11 minutes on one core of a Zen 5, and raises dev CIDEr from 70 to 78.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python main.py --config cpu_swin_scst [--config.train.init_from=RUN]
 
-docs/results.md gives its time, its curve and its scores on Flickr8k.
+On Flickr8k it takes 18 minutes on one core of a Zen 5, features included, and raises dev CIDEr from 60 to 66.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python main.py --config cpu_swin_xe --config.data.path=FOLDER
 
-docs/results.md gives its time, its curve and its scores on Flickr8k.
+On Flickr8k it takes 53 minutes on one core of a Zen 5, features included, for a dev CIDEr of about 60.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     python main.py --config cpu_xe --config.data.path=FOLDER
 
-docs/results.md gives its time and its scores on Flickr8k.
+On Flickr8k it takes 16 minutes on a Zen 3, for a dev CIDEr of about 67.
 """
 
 from ml_collections import ConfigDict

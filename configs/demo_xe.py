@@ -2,7 +2,7 @@
 
     python main.py --config demo_xe
 
-Needs no download. docs/results.md gives its time and its scores.
+It needs no download. With demo_scst it takes 6 minutes on one core of a 2.0 GHz Xeon. Its validation CIDEr is 491.
 """
 
 from ml_collections import ConfigDict

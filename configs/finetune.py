@@ -2,8 +2,8 @@
 
     python main.py --config finetune --config.data.path=FOLDER [--config.train.init_from=MODEL]
 
-It stops when validation stops improving, and keeps the starting model if that is clearly better. docs/fine-tuning.md
-gives its time and what it gains.
+It stops when validation stops improving, and keeps the starting model if that is clearly better. 300 pictures take
+2 minutes on two cores of a Zen 5. With five German captions each, they give a validation CIDEr of 67.
 """
 
 from ml_collections import ConfigDict

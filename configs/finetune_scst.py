@@ -3,7 +3,8 @@
     python main.py --config finetune_scst [--config.train.init_from=runs/finetune_vlm]
 
 The reward is CIDEr, which needs several captions a picture to be a good guide. The run keeps the starting model
-unless it beats that.
+unless it beats that. After finetune_vlm on 807 COCO photographs it takes 18 minutes on one core of a Zen 5, and
+adds 2 points of CIDEr, which is within the noise.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,8 @@
 
     python main.py --config flickr8k_scst [--config.train.init_from=RUN]
 
-11,415 steps, on a GPU. docs/results.md has a run of 2 epochs on a frozen Swin-B.
+11,415 steps, on a GPU, which we have not run. On a frozen Swin-B, 2 epochs take 24 minutes on one core of a Zen 5, and
+raise dev CIDEr from 71.5 to 77.8.
 """
 
 from ml_collections import ConfigDict

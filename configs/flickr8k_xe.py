@@ -2,7 +2,8 @@
 
     python main.py --config flickr8k_xe --config.data.path=FOLDER
 
-11,415 steps, on a GPU. The paper reports CIDEr 82.9 on the test split. docs/results.md has a run on a frozen Swin-B.
+11,415 steps, on a GPU, which we have not run. The paper reports CIDEr 82.9 on the test split, after both stages.
+On a frozen Swin-B it takes under 3 hours on one core of a Zen 5, for a dev CIDEr of 71.5.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,8 @@
 
     python main.py --config osic_siglip_xe --config.data.path=FOLDER [--config.data.extra_train=FOLDER]
 
-docs/results.md gives its time and its scores.
+On 11,815 pictures it takes 68 minutes on one core of a Xeon in bfloat16, features included. Its CIDEr is then 108 on
+COCO's and 83 on Flickr8k's validation pictures.
 """
 
 from ml_collections import ConfigDict

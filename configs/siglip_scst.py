@@ -2,7 +2,7 @@
 
     python main.py --config siglip_scst [--config.train.init_from=RUN]
 
-docs/results.md gives its time and its scores on Flickr8k.
+On Flickr8k it takes 24 minutes on one core of a Zen 5, and raises dev CIDEr from 86 to 96.
 """
 
 from ml_collections import ConfigDict

@@ -170,9 +170,9 @@ class Decoder(nnx.Module):
     def attention_maps(
         self, image: Sequence[KeysValues], tokens: Int[Array, "B P"], positions: Int[Array, "B P"]
     ) -> Float[Array, "B P T"]:
-        """Returns the attention over the image that predicts each next word, averaged over layers and heads."""
+        """Returns the attention that predicts each next word. It is of the last layer, which lies best on objects."""
         _, queries = self._teacher_forced(image, tokens, positions, None)
-        return jnp.stack([attention_weights(q, keys) for q, (keys, _) in zip(queries, image, strict=True)]).mean((0, 2))
+        return attention_weights(queries[-1], image[-1][0]).mean(1)
 
     def empty_cache(self, image: Sequence[KeysValues], rows: int, length: int) -> list[KeysValues]:
         """Returns a cache for N captions of L words an image."""

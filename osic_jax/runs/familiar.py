@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-FEWEST_PICTURES, MOST_PICTURES = 50, 2000  # To fit a subspace to.
+FEWEST_PICTURES, MOST_PICTURES = 40, 2000  # To fit a subspace to.
 UNFAMILIAR = 0.5  # A familiarity below this.
 _DIRECTIONS = 96
 _FOLDS = 5
@@ -56,7 +56,7 @@ class Familiar(NamedTuple):
         return Familiar([*first, *later[2 - _MOST_SUBSPACES :], _Subspace(_directions(units), usual, far)])
 
     def familiarity(self, summary: Float[np.ndarray, "c"]) -> float:
-        """Returns 1 up to the distance that is `far`. It falls to 0 as far again beyond that as that is from `usual`."""
+        """Returns 1 up to the distance `far`. From there it falls to 0, over a length of `far` - `usual`."""
         beyond = (
             (_distances(_unit(summary), directions) - far) / max(far - usual, 1e-3)
             for directions, usual, far in self.subspaces

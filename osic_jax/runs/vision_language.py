@@ -11,7 +11,7 @@ from osic_jax.pretrained.reading import LowRank
 from osic_jax.pretrained.registry import VISION_LANGUAGE
 from osic_jax.runs.recipe import Recipe
 
-ONE_SENTENCE = "Provide a one-sentence caption for the provided image."
+DEFAULT_PROMPT = "Provide a one-sentence caption for the provided image."
 _NO_DATA = {"images": 0, "captions": 0, "merged": 0}
 
 
@@ -30,7 +30,7 @@ def vision_language_recipe(name: str) -> Recipe:
             "model.dropout": 0.0,
             "model.ddr.layers": 0,
             "model.decoder.name": name,
-            "model.decoder.prompt": ONE_SENTENCE,
+            "model.decoder.prompt": DEFAULT_PROMPT,
             "decode.beam_size": 1,
             "decode.batch_size": 8,
             **slots,

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter
 
 from osic_jax.data.images import Resizing, load_resized
 from osic_jax.errors import OsicError
@@ -18,6 +19,7 @@ _COLUMNS = 6
 _INCHES = 2.2  # Of a panel's longer side.
 _THUMBNAIL = Resizing(size=8, tiles=40)  # 320 px long, in the picture's own shape.
 _DARKEST = 0.85
+_BLUR = 1 / 14  # Of the picture's side. A ViT parks attention on lone patches of background, which this evens out.
 
 
 def figure_files(folder: Path, pictures: Sequence[str]) -> dict[str, Path]:
@@ -46,8 +48,9 @@ def draw_attention(picture: str, words: Sequence[tuple[str, Float[np.ndarray, "h
         axes = figure.add_subplot(rows, columns, place)
         axes.imshow(pixels, extent=(0, width, height, 0))
         if weights is not None:
+            smooth = gaussian_filter(weights.astype(float), _BLUR * len(weights))
             shade = np.zeros((*weights.shape, 4))
-            shade[..., 3] = _DARKEST * (1 - np.sqrt(weights / weights.max()))
+            shade[..., 3] = _DARKEST * (1 - smooth / smooth.max())
             axes.imshow(shade, extent=(0, width, height, 0), interpolation="bicubic")
         axes.set_title(printable(word), parse_math=False)
         axes.set_axis_off()

@@ -21,10 +21,10 @@ class Watched:
         self.captioner, self.batches, self.gate, self.fails = captioner, [], threading.Event(), False
         self.gate.set()
 
-    def describe(self, pictures, prefix=""):
+    def describe(self, pictures, **options):
         self.batches.append(len(pictures))
         assert self.gate.wait(60) and not self.fails
-        yield from self.captioner.describe(pictures, prefix=prefix)
+        yield from self.captioner.describe(pictures, **options)
 
 
 def test_the_service(captioner, pictures, monkeypatch):
@@ -67,7 +67,7 @@ def test_the_service(captioner, pictures, monkeypatch):
 
 def test_bad_and_oversized_bodies_never_reach_the_model(monkeypatch, caplog):
     monkeypatch.setattr(serve, "UPLOAD_SECONDS", 0.5)
-    watched = Watched(SimpleNamespace(describe=lambda pictures, prefix: []))
+    watched = Watched(SimpleNamespace(describe=lambda pictures: []))
     large = io.BytesIO()
     Image.new("1", (1001, 1000)).save(large, "PNG")
 
@@ -119,6 +119,7 @@ def test_forms_prefixes_and_health(captioner, pictures):
 
             assert (await post(form(body, prefix="dog " * 6))).startswith("400 The prefix has 6 words")
             assert (await post(form(body, prefix="a"), params={"prefix": "b"})).startswith("400 Give one prefix")
+            assert (await post(form(body, prompt="Describe it."))).startswith("400 A prompt is for a model whose")
             assert (await post(body, params={"beam": "3"})).startswith("400 There is no option 'beam'")
             assert (await post(form(body, body))).startswith("400 The form must have one file, not 2")
             assert (await post(form(image="photo.png"))).startswith("400 The form must have one file, not 0")

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from examples import clipscore
 from osic_jax import ExtraMetrics, OsicError, evaluate
 from osic_jax.cli import main
 from osic_jax.data.records import ImageFile
@@ -65,3 +66,13 @@ def test_other_languages_and_other_models_are_refused(siglip, tiny):
         ExtraMetrics(["match"], match_model=tiny["model.backbone.name"])
     with pytest.raises(OsicError, match="--match-model needs --metrics match"):
         ExtraMetrics([], match_model=siglip)
+
+
+def test_the_example_is_the_cosine_that_is_behind_the_logit(siglip, tiny, monkeypatch):
+    monkeypatch.setattr(clipscore, "MODEL", siglip)
+    images = [ImageFile(f"{tiny['data.path']}/images/{number}.png") for number in range(6)]
+    captions = ["a dog", "a red circle", "blue", "a small square above", "cat cat", "green and yellow"]
+    logits = Matcher(siglip).score([f"A photo depicts {text}" for text in captions], [[]] * 6, images)["Match"].counts
+    expected = 250 * np.maximum((logits[:, 0] + 1) / np.exp(2), 0)
+    np.testing.assert_allclose(clipscore.clipscore(captions, [], images)["CLIPScore (SigLIP)"], expected, atol=1e-3)
+    assert expected.any()

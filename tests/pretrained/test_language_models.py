@@ -23,7 +23,7 @@ from osic_jax.model.parameters import PathFilter, Role
 from osic_jax.pretrained.tensors import Tensors
 from osic_jax.runs.average import average
 from osic_jax.runs.trained import open_model
-from osic_jax.runs.vision_language import ONE_SENTENCE
+from osic_jax.runs.vision_language import DEFAULT_PROMPT
 
 LORA = PathFilter(("*.lora.*",))
 TUNING = {"train.epochs": 3, "train.batch_size": 8, "train.learning_rate": 0.03, "train.report": False}
@@ -45,7 +45,7 @@ def oracle(vlm, picture):
     squares = [grid[0, row : row + 2, column : column + 2].ravel() for row in (0, 2) for column in (0, 2)]
     tile = np.array(squares, float) @ tensors["model.connector.modality_projection.proj.weight"].T
 
-    def logits(caption, prompt=ONE_SENTENCE):
+    def logits(caption, prompt=DEFAULT_PROMPT):
         around = "<fake_token_around_image>"
         text = f"<turn>user:{around}<global-img>{'<image>' * 4}{around}{prompt}<done><turn>assistant:"
         ids = np.array([*inner.encode(text).ids, *caption])
