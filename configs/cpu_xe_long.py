@@ -2,8 +2,8 @@
 
     python main.py --config cpu_xe_long --config.data.path=FOLDER
 
-It leaves out DMSE and DDR, which add nothing on a frozen DINOv2. On Flickr8k it takes 16 minutes on one core of a Zen 5,
-features included, for a dev CIDEr of about 70.
+It leaves out DMSE and DDR, which add nothing on a frozen DINOv2. On Flickr8k it takes 16 minutes on one core of a
+Zen 5, features included, for a dev CIDEr of about 70.
 """
 
 from ml_collections import ConfigDict

@@ -35,6 +35,7 @@ def write_siglip(folder):
     shapes["text_model.embeddings.position_embedding.weight"] = (12, 8)
     rng = np.random.default_rng(0)
     tensors = {name: rng.normal(0, 0.6, shape).astype(np.float32) for name, shape in shapes.items()}
+    tensors |= {name: -x for name, x in tensors.items() if name.startswith("text_model.head")}  # Cosines above 0.
     tensors |= {"logit_scale": np.float32([2]), "logit_bias": np.float32([-1])}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     text = SIZES | {"vocab_size": 21, "max_position_embeddings": 12}

@@ -158,7 +158,7 @@ def tile_grid(data: bytes, resizing: Resizing) -> tuple[int, int]:
     def upright_size() -> tuple[int, int]:
         if not data.startswith(JPEG_START):  # Some formats turn themselves as they load.
             picture.load()
-        is_sideways = _turn_upright(picture) in (_UPRIGHT[tag] for tag in (5, 6, 7, 8))
+        is_sideways = _turn_upright(picture) in [_UPRIGHT[tag] for tag in (5, 6, 7, 8)]
         return (picture.height, picture.width) if is_sideways else picture.size
 
     return resizing.grid(*decode_in_turn(picture, pixels, upright_size))

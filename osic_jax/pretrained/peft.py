@@ -123,7 +123,7 @@ def lora_rank(adapter: Adapter, sites: LoraSites) -> int:
 def lora_weights(adapter: Adapter, sites: LoraSites, shapes: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Returns our LoRA's parameters. The rank that is left over starts as new LoRA does, so that it can train."""
     rng = np.random.default_rng(0)
-    weights = {}
+    weights: dict[str, np.ndarray] = {}
     for path, layers in sites.items():
         down_shape, up_shape = shapes[f"{path}.lora_a"].shape, shapes[f"{path}.lora_b"].shape
         inputs = down_shape[-2]
@@ -160,7 +160,7 @@ def as_peft(params: Mapping[str, np.ndarray], sites: LoraSites, base: str) -> tu
     # As a pattern, since the tower has modules of the same last names.
     patterns = dict.fromkeys(re.sub(r"\d+", r"\\d+", re.escape(_TENSOR.sub(r"\1", name))) for name in tensors)
     name, _, revision = (base, "", "") if expand_home(base).is_dir() else base.partition("@")
-    settings = {"peft_type": "LORA", "base_model_name_or_path": name, "revision": revision or None}
+    settings: dict[str, Any] = {"peft_type": "LORA", "base_model_name_or_path": name, "revision": revision or None}
     rank = ups.shape[1]
     settings |= {"r": rank, "lora_alpha": rank, "target_modules": "|".join(patterns), "inference_mode": True}
     return json.dumps(settings, indent=1) + "\n", tensors

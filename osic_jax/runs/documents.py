@@ -128,7 +128,8 @@ def write_trained_on(folder: Path, record: TrainedOn) -> None:
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:
     tokenizer = recipe.tokenizer.to_json()
-    content = {"config": nest(recipe.config.values), "backbone": backbone_to_json(recipe.backbone), "data": recipe.data}
+    content: dict[str, Any] = {"config": nest(recipe.config.values), "backbone": backbone_to_json(recipe.backbone)}
+    content["data"] = recipe.data
     if recipe.language_model:
         content["language_model"] = language_model_to_json(recipe.language_model)
     if recipe.familiar:

@@ -156,7 +156,7 @@ class Rewards:
 
     def _earned(self, found: dict[str, Any]) -> Earned:
         options = self._options
-        total = sum(weight * found[name] for name, weight in options.rewards.items())
+        total: Any = sum(weight * found[name] for name, weight in options.rewards.items())
         if options.object_penalty:
             total = total - options.object_penalty * found["inventions"]
         return Earned(total, {name: found[name] for name in options.rewards}, found["words"], found["ends_badly"])

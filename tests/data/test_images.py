@@ -311,5 +311,5 @@ def test_a_tiffs_further_pages_are_mentioned(tmp_path, capsys):
     for name, gains in (("one.tif", [1]), ("two.tif", [0.5, 1])):
         data, pages = animation(gains, "TIFF")
         (tmp_path / name).write_bytes(data)
-        np.testing.assert_array_equal(images.load_to_caption(tmp_path / name, [(16, "bicubic")])[0], pages[0])
+        np.testing.assert_array_equal(images.load_to_caption(tmp_path / name, [images.Resizing(16)])[0], pages[0])
         assert (name in capsys.readouterr().err) == ("several pages" in try_decoding(data)) == (name == "two.tif")

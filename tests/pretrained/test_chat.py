@@ -16,7 +16,8 @@ from tiny_llama import (
 )
 
 from osic_jax import Captioner, OsicError
-from osic_jax.pretrained.backbones import load_pretrained
+from osic_jax.config import BackboneOptions
+from osic_jax.pretrained.backbones import starting_backbone
 from osic_jax.pretrained.language_models import open_language_model, open_vision_language_model
 from osic_jax.runs.trained import open_model
 from osic_jax.text.captions import tokenizer_from_json
@@ -90,11 +91,14 @@ def test_huge_texts_are_refused_before_they_are_tokenized_or_weights_are_read(vl
         Captioner.load(vlm)
 
 
-def test_a_folder_with_an_adapter_is_refused(vlm):
-    (vlm / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    for load in (Captioner.load, load_pretrained):
-        with pytest.raises(OsicError, match="holds a PEFT adapter"):
-            load(str(vlm))
+def test_an_adapter_beside_a_backbone_or_a_llama_is_not_ignored(vlm, tmp_path):
+    llama = write_llama(tmp_path / "llama")
+    for folder in (vlm, llama):
+        (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(OsicError, match="holds a PEFT adapter"):
+        starting_backbone(BackboneOptions(str(vlm)))
+    with pytest.raises(OsicError, match="holds a PEFT adapter"):
+        open_language_model(str(llama))
 
 
 @pytest.mark.parametrize("template_file", ["chat_template.json", "tokenizer_config.json"])

@@ -64,8 +64,8 @@ def test_tensors_that_are_passed_over_are_not_read(tmp_path, monkeypatch):
     read, safe_open = [], safetensors.safe_open
 
     class Watched:
-        def __init__(self, *args):
-            self.file = safe_open(*args)
+        def __init__(self, *args, **options):
+            self.file = safe_open(*args, **options)
             self.keys = self.file.keys
 
         def __enter__(self):

@@ -1,6 +1,7 @@
 """Several rewards, GRPO and the KL term. Gradients are checked on the model whose every caption can be listed."""
 
 import itertools
+import shutil
 
 import jax
 import numpy as np
@@ -141,12 +142,14 @@ def test_what_makes_no_sense_is_refused(values, says):
 
 
 def test_new_lora_diverges_from_the_model_without_it_and_resumes_exactly(vlm, siglip, tiny, tmp_path):
-    overrides = TINY_SCST | {"data.path": tiny["data.path"], "data.max_words": 4, "train.init_from": vlm}
+    overrides = TINY_SCST | {"data.path": tiny["data.path"], "train.init_from": vlm}
     overrides |= {"model.decoder.lora_rank": 2, "train.learning_rate": 0.05, "train.log_every": 1, "train.max_steps": 4}
     overrides |= {"scst.reward": "cider,match", "scst.match_model": siglip, "scst.kl": 0.1, "scst.normalise": True}
+    overrides |= {"train.checkpoint_every": 2, "data.max_words": 2}
     whole = train("finetune_scst", tmp_path / "whole", overrides)
-    train("finetune_scst", tmp_path / "resumed", overrides | {"train.max_steps": 2})
-    resumed = train("finetune_scst", tmp_path / "resumed", overrides)
+    resumed = shutil.copytree(whole, tmp_path / "resumed")
+    shutil.rmtree(resumed / "checkpoints/4")
+    train("finetune_scst", resumed, overrides)
     steps = lines_of(whole)[1:]
     assert steps[0]["kl"] == pytest.approx(0, abs=1e-6) and steps[-1]["kl"] > 1e-3 and steps[-1]["reward/match"]
     assert lines_of(resumed)[-1] == steps[-1] and "val_reward" in steps[-1]

@@ -22,6 +22,7 @@ ROLES = {"kernel": Role.MATRIX, "words": Role.TABLE, "lora_a": Role.ADAPTER}
 
 class Linear:
     metrics = ("loss",)
+    needs_start = False
 
     def read(self, *_):
         return None

@@ -114,6 +114,7 @@ def test_a_reward_that_is_cider_trains_as_the_built_in_one_does(xe_run):
     common = TINY_SCST | {"train.init_from": xe_run, "train.max_steps": 5}
     own = lines_of(train("cpu_scst", "own", common | {"scst.reward": "same:make", "scst.options.scale": 1}))
     assert own[-1].pop("val_reward") > 0
+    own[-1]["reward/cider"] = own[-1].pop("reward/same:make")
     assert own[-1] == pytest.approx(lines_of(train("cpu_scst", "built_in", common))[-1], rel=1e-3, abs=1e-5)
     assert Captioner.load("own")  # Captioning imports no reward, so it needs no trust.
     with pytest.raises(OsicError, match=r"scst\.options\.scale: 1 in the run, 2 now"):

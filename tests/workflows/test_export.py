@@ -33,7 +33,7 @@ def hub(tmp_path, monkeypatch):
     def download(name, file, revision=None):
         path = (tmp_path / "hub" / name / (revision or "main")).resolve(strict=True) / file
         if not path.exists():
-            raise huggingface_hub.errors.RemoteEntryNotFoundError(file, response=mock.Mock(headers={}))
+            raise huggingface_hub.errors.RemoteEntryNotFoundError(file, response=mock.Mock(headers={}, status_code=404))
         return path
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args, **kwargs: None)
