@@ -37,6 +37,7 @@ def measure() -> int:
     from osic_jax.cli import main, process
 
     process.prepare_for_jax()
+    process.free_each_step_before_the_next()
     import jax.monitoring
 
     from osic_jax.runs.checkpoints import Checkpoints

@@ -30,6 +30,16 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)  # Never: a step through Swin frees gigabytes.
 
 
+def free_each_step_before_the_next() -> None:
+    """A CPU step that runs in the background frees its scratch memory too late for the next one to reuse it.
+
+    A run would then hold it two to five times. Must come before JAX looks for devices.
+    """
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
     import jax

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from osic_jax.cli.options import add_metrics, add_trust, extra_metrics
 from osic_jax.cli.printing import print_table
-from osic_jax.cli.process import prepare_for_jax
+from osic_jax.cli.process import free_each_step_before_the_next, prepare_for_jax
 from osic_jax.errors import OsicError
 from osic_jax.escapes import printable
 from osic_jax.files import expand_home
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prepare_for_jax()
+    free_each_step_before_the_next()
     from osic_jax.config import load_config, resolve
     from osic_jax.console import say
     from osic_jax.workflows.report import write_report

@@ -3,7 +3,7 @@
 import argparse
 
 from osic_jax.cli.options import add_trust
-from osic_jax.cli.process import prepare_for_jax, starting_up
+from osic_jax.cli.process import free_each_step_before_the_next, prepare_for_jax, starting_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with starting_up():
         prepare_for_jax()
+        free_each_step_before_the_next()
         from osic_jax.workflows.train import train
 
         train(args.config, args.workdir, args.overrides, trust_code=args.trust_code)

@@ -1,5 +1,6 @@
 """A pretrained vision-language model as a recipe: its tower, connector and language model fill our slots."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from osic_jax.config import Config
@@ -42,5 +43,8 @@ def vision_language_recipe(name: str) -> Recipe:
 
 def vision_language_weights(recipe: Recipe, to_merge: LowRank | None = None) -> dict[str, Any]:
     name = recipe.config.model.decoder.name
-    _, tower = load_pretrained(name, grid=recipe.config.model.backbone.grid, to_merge=to_merge)
-    return as_backbone(tower) | recipe.language_model_weights(name, locate_pretrained(name).weights, to_merge)
+    files = locate_pretrained(name).weights
+    with ThreadPoolExecutor(1) as pool:  # Reading and transposing leave Python's lock free.
+        tower = pool.submit(load_pretrained, name, grid=recipe.config.model.backbone.grid, to_merge=to_merge)
+        rest = recipe.language_model_weights(name, files, to_merge)
+        return as_backbone(tower.result()[1]) | rest

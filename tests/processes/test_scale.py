@@ -72,3 +72,15 @@ def test_a_reward_that_raises_on_one_host_ends_both_and_is_named(recipe, cluster
     processes = [recipe.start(tmp_path / "run", overrides=each, PYTHONPATH=str(tmp_path)) for each in overrides]
     first, second = (recipe.finish(process, exits=2) for process in processes)
     assert "failed on another host" in first and "The reward failing:make, in" in second
+
+
+@pytest.mark.parametrize("recipe", ["scst"], indirect=True)
+def test_the_match_grpo_and_a_kl_term_on_four_devices(recipe, siglip, tmp_path):
+    overrides = {"scst.reward": "cider,match", "scst.match_model": siglip, "scst.kl": 0.1, "scst.normalise": True}
+    overrides |= {"train.max_steps": 3, "train.log_every": 1, "train.learning_rate": 0.01, "train.warmup_steps": 0}
+    process = recipe.start(
+        tmp_path / "four", None, overrides | {"train.shard_parameters": True}, JAX_NUM_CPU_DEVICES="4"
+    )
+    expected = lines_of(train(recipe.config, tmp_path / "one", recipe.overrides | overrides))[-1]
+    assert "4 x cpu" in recipe.finish(process)
+    assert expected["kl"] > 1e-3 and lines_of(tmp_path / "four")[-1] == pytest.approx(expected, rel=2e-3, abs=1e-4)

@@ -11,6 +11,7 @@ from tiny import lines_of
 from osic_jax import Captioner, load_config, train
 from osic_jax.config import flatten
 from osic_jax.runs.documents import FORMAT_VERSION
+from osic_jax.runs.familiar import Familiar
 from osic_jax.runs.folder import RunFolder
 from osic_jax.runs.scores import read_evaluations
 from osic_jax.workflows.improvement import read_improvement
@@ -83,3 +84,17 @@ def test_a_tuned_language_model_keeps_its_rounds_its_start_and_its_base(tmp_path
     values = flatten(json.loads((run / "config.json").read_text())["config"])
     train(load_config(), run, values | {"data.path": stored / "data", "train.max_steps": 4})
     assert lines_of(run)[-1]["loss"] == pytest.approx(expected["next_loss"], 1e-4)
+
+
+def test_a_peft_adapter_keeps_its_prompt_its_tiles_and_its_decoding(monkeypatch):
+    monkeypatch.chdir(STORED / "v3")  # Where its base is.
+    (found,) = Captioner.load(STORED / "v4/adapter").describe("data/0.png")
+    assert found.log_prob == pytest.approx(
+        json.loads((STORED / "v4/expected-adapter.json").read_text())["log_prob"], 1e-3
+    )
+
+
+def test_format_4s_familiar_pictures_are_read():
+    """One direction, (1, 0) in float16. The sine of the angle to it is 0.6, half way from `far` to the end."""
+    familiar = Familiar.from_json([{"usual": 0.3, "far": 0.5, "directions": "ADwAAA=="}], channels=2)
+    assert familiar.familiarity(np.array([4.0, 3.0])) == pytest.approx(0.5)
