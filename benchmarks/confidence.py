@@ -26,6 +26,7 @@ def candidates(entry: dict[str, Any]) -> dict[str, float]:
         "the arithmetic mean of the words": words.mean(),
         "the geometric mean of the words and the end": entry["log_prob"] / (len(words) + 1),
         "the whole caption": entry["log_prob"],
+        "the confidence, which has the picture's familiarity too": entry["confidence"],
     }
 
 

@@ -264,7 +264,7 @@ def _smolvlm() -> tuple[Any, Any, str]:
     config = transformers.AutoConfig.from_pretrained(workload.SMOLVLM)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype="float32", attn_implementation="sdpa")
     tile = f"<fake_token_around_image><global-img>{'<image>' * 64}<fake_token_around_image>"
-    prompt = "Provide a one-sentence caption for the provided image."
+    prompt = "What is happening in this image? Answer in one sentence."
     asked = f"<|im_start|>User:{tile}{prompt}<end_of_utterance>\nAssistant:"
     return model.to(DEVICE), transformers.AutoTokenizer.from_pretrained(workload.SMOLVLM), asked
 

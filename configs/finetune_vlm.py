@@ -2,7 +2,7 @@
 
     python main.py --config finetune_vlm --config.data.path=FOLDER [--config.model.decoder.prompt=TEXT]
 
-On 807 COCO photographs it takes 50 minutes on one core of a Zen 5, and raises validation CIDEr from 50 to 125.
+On 807 COCO photographs it takes 50 minutes on one core of a Zen 5, and reaches a validation CIDEr of 125.
 """
 
 from ml_collections import ConfigDict

@@ -30,6 +30,8 @@ def inherit(config: Config, source: Config, resuming: bool = False) -> Config:
             theirs[name] = ours[name]
     if not (resuming or source.model.decoder.lora_rank):  # LoRA starts at zero, so a model that has none may gain it.
         theirs["model.decoder.lora_rank"] = config.model.decoder.lora_rank
+    if "data.path" in config.explicit and not resuming:
+        theirs["data.images"] = source.images_for(config.data.path)
     if resuming and "decode.sentences" not in config.explicit:  # The run may have taken it from its captions.
         ours["decode.sentences"] = source.decode.sentences
     for name in {**ours, **theirs}:

@@ -109,9 +109,17 @@ class Config(Sections):
                 raise OsicError(f"{name} was settled in training. Here only data.* and decode.* keys can change.")
         if overrides.get("data.format", self.data.format) != self.data.format:
             values = {name: value for name, value in values.items() if not name.startswith("data.options.")}
+        if "data.path" in overrides:
+            values["data.images"] = self.images_for(str(overrides["data.path"]))
         config = self.of(values | dict(overrides), overrides, overrides)
         config._check_decoder()
         return config
+
+    def images_for(self, data_path: str) -> str:
+        """Returns `data.images` for other captions. In another folder, the same names may mean other pictures."""
+        paths = (expand_home(path).absolute() for path in (data_path, self.data.path))
+        new, old = (path if path.is_dir() else path.parent for path in paths)
+        return self.data.images if new.resolve() == old.resolve() else ""
 
     def _check_decoder(self) -> None:
         decoder = self.model.decoder

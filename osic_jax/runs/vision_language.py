@@ -12,7 +12,7 @@ from osic_jax.pretrained.reading import LowRank
 from osic_jax.pretrained.registry import VISION_LANGUAGE
 from osic_jax.runs.recipe import Recipe
 
-DEFAULT_PROMPT = "Provide a one-sentence caption for the provided image."
+DEFAULT_PROMPT = "What is happening in this image? Answer in one sentence."
 _NO_DATA = {"images": 0, "captions": 0, "merged": 0}
 
 

@@ -44,3 +44,13 @@ def test_options_come_from_a_file_or_the_command_line_and_survive_storing():
     assert Config.of(found.values) == found and not changes(Config.of(found.values), found)
     with pytest.raises(OsicError, match="must be a number, text"):
         parse({"model.ddr.options.act": print})
+
+
+@pytest.mark.parametrize(("path", "images"), [("sheets/test.csv", "photos"), ("sheets", "photos"), ("new/a.csv", "")])
+def test_captions_in_another_folder_are_not_matched_with_the_runs_pictures(tmp_path, path, images):
+    (tmp_path / "sheets").mkdir()
+    run = Config.of({"data.path": str(tmp_path / "sheets/train.csv"), "data.images": "photos"})
+    overrides = {"data.path": str(tmp_path / path)}
+    assert run.for_use(overrides).data.images == images
+    assert inherit(resolve(load_config("finetune_scst"), overrides), run).data.images == images
+    assert run.for_use(overrides | {"data.images": "given"}).data.images == "given"

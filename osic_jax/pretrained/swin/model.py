@@ -147,7 +147,7 @@ class Swin(nnx.Module):
                 x = self.merges[i - 1](x)
             batch, side, _, channels = x.shape
             x, order = x.reshape(batch, -1, channels), np.arange(side * side)
-            for block in stage:
+            for block in stage:  # Tokens stay in window order, so a block needs one gather and no roll.
                 wanted = _window_order(side, block.window, block.shift)
                 x, order = run_block(block, self.compute, reorder(x, order, wanted), next(gains)), wanted
             x = reorder(x, order, np.arange(side * side)).reshape(batch, side, side, channels)
