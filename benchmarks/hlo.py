@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax.extend.core
 
 _BYTES = {"f64": 8, "s64": 8, "u64": 8, "f16": 2, "bf16": 2, "s16": 2, "u16": 2, "pred": 1, "u8": 1, "s8": 0}
-_FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all", "copy-done"}
+_FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all"}
+_FREE |= {"copy-done", "async-done", "fusion-done"}
 
 
 class Instruction(NamedTuple):
@@ -81,7 +82,9 @@ def kernels(hlo: str, words: int) -> list[Kernel]:
                 yield from max((list(walk(each, times)) for each in called), key=len)
             elif kind == "fusion":
                 yield Kernel(name, times, _fusion_bytes(size, called[0]), text)
-            elif kind not in _FREE and kind != "async-done":
+            elif kind == "fusion-start":  # Its own shape lists its operands too.
+                yield Kernel(name, times, _fusion_bytes([*called[0].values()][-1].size, called[0]), text)
+            elif kind not in _FREE:
                 yield Kernel(name, times, size + sum(body[each].size for each in operands), text)
 
     return list(walk(bodies["ENTRY"], 1))
