@@ -33,6 +33,7 @@ def test_clipscore_and_refclipscore_follow_their_paper(tmp_path):
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=3))
     for weights in model.parameters():
         weights.data.normal_(0, 0.6)
+    model.text_projection.weight.data.neg_()  # Cosines above 0, which CLIPScore doesn't clip.
     model.eval().save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"), pad_token="<pad>")
