@@ -27,9 +27,9 @@ from PIL import Image
 from rig import Rig, recipe_of
 
 from osic_jax import ModelInput, SwinConfig, train
-from osic_jax.cli.process import reuse_freed_memory
 from osic_jax.data.records import Dataset, ImageFile, Record
 from osic_jax.devices import choose_precision, compiled, describe_devices
+from osic_jax.heap import reuse_freed_memory
 from osic_jax.model.kernels.fused_attention import works
 from osic_jax.model.layers import Compute
 from osic_jax.runs.checkpoints import Checkpoint

@@ -13,6 +13,7 @@ from osic_jax.config.inheritance import inherit
 from osic_jax.data.pipeline import Batch, Inputs
 from osic_jax.data.records import ImageFile, Record
 from osic_jax.devices import DeviceMesh
+from osic_jax.heap import release_stranded_memory
 from osic_jax.model.inputs import ModelInput
 from osic_jax.model.parameters import HEAD
 from osic_jax.model.protocols import BackboneConfig
@@ -93,6 +94,7 @@ class Rig:
         return self.mesh.put_share(self.batches(number), axis=1)
 
     def step(self, state: TrainState, batch: Batch) -> TrainState:
+        release_stranded_memory()  # As the training loop does.
         return self.trainer.step(state, self.frozen, batch)
 
     def abstract(self, tree: Any) -> Any:

@@ -11,9 +11,10 @@ from rig import Rig
 from workload import DECODED_WORDS, Work
 
 from osic_jax import Captioner, SwinConfig
-from osic_jax.cli.process import free_each_step_before_the_next, reuse_freed_memory
+from osic_jax.cli.process import free_each_step_before_the_next
 from osic_jax.data.feature_cache import extraction_batch_size
 from osic_jax.devices import choose_precision, describe_devices
+from osic_jax.heap import reuse_freed_memory
 from osic_jax.inference.features import FeatureExtractor
 from osic_jax.inference.search import SearchOptions, make_search
 

@@ -23,6 +23,7 @@ from osic_jax.decoding.guide import Guide
 from osic_jax.decoding.policy import BANNED, Decoded
 from osic_jax.devices import explaining_out_of_memory
 from osic_jax.errors import OsicError
+from osic_jax.heap import release_stranded_memory
 from osic_jax.inference.ensemble import Ensemble, Member
 from osic_jax.inference.guidance import Guidance, Prefix, Word
 from osic_jax.inference.search import Draws, Sampling, SearchOptions, inference_compute, make_search
@@ -280,6 +281,7 @@ class Captioner:
                 bind = self._ensemble.binder(compute) if self._ensemble else self._blueprint.bind
                 inspect = functools.partial(_inspect, start=request.options.special.start, attention=request.attention)
                 self._searches[key] = make_search(bind, request.options, inspect=inspect)
+            release_stranded_memory()
             decoded, seen = jax.device_get(self._searches[key](self._params, inputs, request.guide, draws))
             if np.isfinite(decoded.log_probs[:, 0]).all():
                 return decoded, seen

@@ -1,33 +1,18 @@
 """Settings that reach the whole process. The command line makes them; as a library we leave them alone."""
 
 import contextlib
-import ctypes
 import functools
 import gc
-import importlib.util
 import os
-import platform
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from osic_jax.files import cache_dir
+from osic_jax.heap import reuse_freed_memory
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 # What imports and tracing make lasts until exit, and by default the collector would visit it again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-
-
-def reuse_freed_memory() -> None:
-    """On a CPU, XLA allocates a step's scratch memory anew each time, and glibc would map fresh pages for it.
-
-    Must come before JAX starts its threads. A GPU build is left alone.
-    """
-    if platform.libc_ver()[0] == "glibc" and importlib.util.find_spec("jax_plugins") is None:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)  # Only the main arena can keep large blocks.
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)  # Never: a step through Swin frees gigabytes.
 
 
 def free_each_step_before_the_next() -> None:

@@ -139,7 +139,9 @@ class Blueprint(Generic[Module]):
         params = dict(params)
         for path in kernels:
             if path in params and params[path].dtype != jnp.int8:
-                params[path], params[path.removesuffix("kernel") + "scales"] = quantise(params[path])
+                # One at a time: each call that waits in JAX's queue holds a copy of its kernel.
+                kernel, scales = jax.block_until_ready(quantise(params[path]))
+                params[path], params[path.removesuffix("kernel") + "scales"] = kernel, scales
         return params
 
     @property

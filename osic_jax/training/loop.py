@@ -14,6 +14,7 @@ from osic_jax.data.pipeline import Inputs
 from osic_jax.data.records import Dataset
 from osic_jax.devices import DeviceMesh
 from osic_jax.errors import OsicError
+from osic_jax.heap import release_stranded_memory
 from osic_jax.model.parameters import HEAD
 from osic_jax.runs.checkpoints import Checkpoint
 from osic_jax.runs.documents import write_recipe
@@ -166,6 +167,7 @@ class Loop:
             for batch in until_stopped(batches, request):
                 if mesh.device.platform == "cpu":  # JAX queues 32 steps, and a stop would wait minutes for them.
                     self.state.counters.step.block_until_ready()
+                    release_stranded_memory()
                 self.state = self.trainer.step(self.state, self.frozen, batch)
                 self.step += 1
 
