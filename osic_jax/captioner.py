@@ -8,16 +8,15 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
-from PIL import Image
 
 from osic_jax.console import progress, warn
-from osic_jax.data.images import find_images, load_to_caption
+from osic_jax.data.images import Picture, find_images, load_to_caption
 from osic_jax.data.tiles import Grid, by_picture, cut, tile_mask
 from osic_jax.decoding.guide import Guide
 from osic_jax.decoding.policy import BANNED, Decoded
@@ -34,7 +33,6 @@ from osic_jax.runs.familiar import UNFAMILIAR, summarise
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.trained import ModelName, open_models
 
-Picture = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray
 Tiles = tuple[UInt8[np.ndarray, "n S S 3"], Grid]  # A picture as one model sees it.
 
 _SHORTEST_PROMPT = 32  # Tokens. Prompts are padded to a power of two, so that a new one seldom compiles.

@@ -40,7 +40,7 @@ COMMANDS = {
     "config-keys": (config_keys, "list every config key"),
 }
 _OVERRIDE = "--config."
-_PLACES = ("model", "workdir", "config", "out", "data", "references", "backbone")
+_PLACES = ("model", "workdir", "config", "out", "data", "references", "backbone", "attention")
 _WRITTEN = ("--workdir", "--out", "--attention")
 
 

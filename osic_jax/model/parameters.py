@@ -158,9 +158,8 @@ class Blueprint(Generic[Module]):
 
         def value(name: str, variable: nnx.Variable, like: jax.ShapeDtypeStruct) -> Any:
             if name in params and name in self.shapes:
-                return (
-                    params[name] if variable.get_metadata().get("widened_in_use") else params[name].astype(like.dtype)
-                )
+                keeps_type = variable.get_metadata().get("widened_in_use")
+                return params[name] if keeps_type else params[name].astype(like.dtype)
             if name in self.shapes:
                 return like
             is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)

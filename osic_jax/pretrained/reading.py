@@ -73,9 +73,8 @@ def opened_tensors(name: str, files: Sequence[Path], to_merge: LowRank | None = 
         holders: dict[str, Any] = {}  # Each tensor's open file.
         for file in files:
             try:
-                opened = stack.enter_context(
-                    safetensors.safe_open(file, "numpy", backend="pread")
-                )  # A mapped file would count twice in memory.
+                # A mapped file would count twice in memory.
+                opened = stack.enter_context(safetensors.safe_open(file, "numpy", backend="pread"))
             except (OSError, safetensors.SafetensorError) as error:
                 raise OsicError(f"{file} is damaged or unreadable ({error}). Download it again.") from error
             if repeated := holders.keys() & opened.keys():

@@ -73,6 +73,11 @@ def migrate_optimiser(stored: Mapping[str, Any]) -> dict[str, Any]:
     return optimiser
 
 
+def may_have_record(export: Mapping[str, Any]) -> bool:
+    """Returns whether the export with this `export.json` is new enough to have a `trained_on.json`."""
+    return export["format_version"] not in (1, 2)
+
+
 def predates_records(data: Mapping[str, Any]) -> bool:
     """Returns whether training began before format 3, which merged copies and kept a record of its pictures.
 

@@ -20,6 +20,7 @@ from osic_jax.pretrained.peft import ADAPTER_WEIGHTS, is_adapter_on_the_hub, rea
 from osic_jax.pretrained.settings import read_settings
 from osic_jax.runs import adapters, export
 from osic_jax.runs.documents import TRAINED_ON, Trust, read_config, read_document, read_recipe, require_trust_in_reader
+from osic_jax.runs.migrations import may_have_record
 from osic_jax.runs.recipe import Recipe
 from osic_jax.runs.vision_language import vision_language_recipe, vision_language_weights
 
@@ -79,7 +80,7 @@ def _locate(model: ModelName) -> Path:
         if _is_from_transformers(folder := fetch(model, ["config.json"])[0].parent):
             return folder
         folder = fetch(model, export.FILES)[0].parent
-        if read_document(folder / "export.json")["format_version"] not in (1, 2):
+        if may_have_record(read_document(folder / "export.json")):
             fetch_if_there(model, TRAINED_ON)
     except HubError as error:
         raise NoSuchModel(f"{model} is not a folder, nor an export that the Hugging Face hub gave. {error}") from error

@@ -1,1 +1,1 @@
-"""The scoring tokenizer, and the model's own."""
+"""The models' tokenizers, and the rules of scripts and sentences."""

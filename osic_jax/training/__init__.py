@@ -1,1 +1,1 @@
-"""One training loop and its two objectives."""
+"""One training loop, for any objective."""

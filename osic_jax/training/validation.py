@@ -61,9 +61,8 @@ class Validator:
         captions = [self._recipe.caption(row) if finite else "" for row, finite in zip(tokens, is_finite, strict=True)]
         by_image = {"CIDEr": 100 * self._cider.score(images, list(map(self._split, captions)))}
         if self._judged_by == "reward":
-            by_image["reward"] = np.array(
-                self._rewards.outside_step(np.array(images), tokens[:, None]).total[:, 0], float
-            )
+            earned = self._rewards.outside_step(np.array(images), tokens[:, None])
+            by_image["reward"] = np.array(earned.total[:, 0], float)
         if self._judged_by == "loss":
             load = functools.partial(_with_references, inputs, self._references)
             program = functools.partial(self._summed_losses, params)

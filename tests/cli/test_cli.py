@@ -50,6 +50,7 @@ from osic_jax.cli.reference import reference
         ("--config demo_xe --config.model.width=1000000", "model.width must be from 2 to 16,384"),
         ("--config demo_xe --workdir runs/a --workdir runs/b", "--workdir takes one value"),
         ("caption --backbone a --backbone b x.jpg", "--backbone takes one value"),
+        ("caption --attention a --attention b x.jpg", "--attention takes one value"),
         ("eval --workdir a --workdir b", "--workdir takes one value"),
         ("export --model a --model b --out runs/e", "Add --average"),
         ("export --model a --average --out runs/e", "two or more"),

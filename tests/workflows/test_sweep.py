@@ -52,6 +52,7 @@ def test_the_forms_of_a_row(row, tmp_path):
         ('{"a": {}, "b": {"model.ddr.layer": 1}}', "row 'b'.*model.ddr.layers"),
         ('{"a": {"paper": "n/a"}}', "row 'a': paper must be"),
         ('{"a": {}, "b": {"model.heads": 7}}', "Row 'b'.*model.heads"),
+        ('{"a": {"train.objective": "osic_jax:CrossEntropy", "model.heads": 7}}', "Row 'a'.*model.heads"),
     ],
 )
 def test_a_bad_sweep_is_refused_before_any_run(text, message, tmp_path):

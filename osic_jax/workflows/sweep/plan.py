@@ -139,7 +139,7 @@ def plan_sweep(
             seeded = common | parse({"seed": seed})
             # A self-critical row may inherit what it lacks, so its run checks it.
             try:
-                if (resolved := resolve(config, seeded)).train.objective == "xe":
+                if not (resolved := resolve(config, seeded)).train.continues:
                     resolved.check()
                 for component in resolved.components():
                     component.load()

@@ -172,7 +172,6 @@ def _archive(file: BinaryIO) -> Iterator[Member]:
             if member.isfile() and not member.sparse:
                 yield Member(member.name.removeprefix("./"), member.offset_data, member.size)
         file.seek(tar.offset)
-        if file.read(tarfile.BLOCKSIZE) != bytes(
-            tarfile.BLOCKSIZE
-        ):  # tarfile takes a damaged header for the end of the archive.
+        # tarfile takes a damaged header for the end of the archive.
+        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError(f"it is damaged or cut off at byte {tar.offset:,}")
