@@ -8,7 +8,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc
 _NOTABLE_GROWTH = 100_000_000  # Bytes. Less is not worth the fresh pages that a release costs.
 
 _glibc: ctypes.CDLL | None = None  # Set once the heap keeps what is freed.
-_end_at_release = 0
+_highest_end = 0
 
 
 def reuse_freed_memory() -> None:
@@ -27,7 +27,7 @@ def release_stranded_memory() -> None:
 
     A freed block is often too small for its own successor, since glibc asks for some bytes more to align one.
     """
-    global _end_at_release
-    if _glibc and _glibc.sbrk(ctypes.c_ssize_t(0)) > _end_at_release + _NOTABLE_GROWTH:
+    global _highest_end
+    if _glibc and (end := _glibc.sbrk(ctypes.c_ssize_t(0))) > _highest_end + _NOTABLE_GROWTH:
         _glibc.malloc_trim(ctypes.c_size_t(0))
-        _end_at_release = _glibc.sbrk(ctypes.c_ssize_t(0))
+        _highest_end = end  # From before the trim, or growing back would count as growth at every step.

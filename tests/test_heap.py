@@ -15,7 +15,7 @@ def megabytes_after_freeing(size):
     return next(int(line.split()[1]) // 1000 for line in open("/proc/self/status") if line.startswith("VmRSS"))
 
 reuse_freed_memory()
-print(megabytes_after_freeing(300_000_000), megabytes_after_freeing(80_000_000))
+print(megabytes_after_freeing(300_000_000), megabytes_after_freeing(300_000_000))
 """
 
 
@@ -24,4 +24,4 @@ def test_freed_memory_is_kept_unless_the_heap_has_grown():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True)
     after_growth, otherwise = map(int, done.stdout.split())
     assert after_growth < 150
-    assert otherwise > after_growth + 70
+    assert otherwise > 300
